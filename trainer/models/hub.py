@@ -5,6 +5,8 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from trainer.units import GIB
+
 log = logging.getLogger(__name__)
 
 REPORT_SECONDS = 20.0
@@ -26,7 +28,7 @@ def download(hub_id: str, patterns: list[str]) -> Path:
 def _report(hub_id: str, blobs: Path, reported: int, over: threading.Event) -> None:
     while not over.wait(REPORT_SECONDS):
         if (size := _size(blobs)) != reported:
-            log.info("Downloading %s: %.2f GiB so far.", hub_id, size / 2**30)
+            log.info("Downloading %s: %.2f GiB so far.", hub_id, size / GIB)
             reported = size
 
 

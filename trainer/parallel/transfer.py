@@ -7,6 +7,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from trainer.units import GIB
+
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
@@ -48,7 +50,7 @@ class PinnedBytes:
         if device.type == "cuda" and size:
             runtime = torch.cuda.cudart()
             if int(runtime.cudaHostRegister(self.bytes.data_ptr(), size, 0)):
-                raise MemoryError(f"Could not pin {size / 2**30:.1f} GiB of host memory for offload.")
+                raise MemoryError(f"Could not pin {size / GIB:.1f} GiB of host memory for offload.")
             weakref.finalize(self, _unpin, self.bytes).atexit = False
 
 

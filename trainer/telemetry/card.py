@@ -8,8 +8,8 @@ import pynvml
 import torch
 
 from trainer.errors import InputError
+from trainer.units import GIB
 
-GIB = 2**30
 log = logging.getLogger(__name__)
 
 

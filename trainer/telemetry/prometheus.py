@@ -13,10 +13,10 @@ from prometheus_client.registry import Collector
 
 from trainer.config.schema import Trainer
 from trainer.errors import InputError, RunError
+from trainer.units import GIB
 
 logger = logging.getLogger(__name__)
 
-GIB = 2**30
 #: Name, help, the factor to base units, and the metrics that feed it. Named groups become labels.
 _GAUGES = (
     ("step", "The last finished step.", 1, r"training/global_step"),
