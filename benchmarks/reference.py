@@ -1,0 +1,174 @@
+"""A job's default search, beside its baselines and beside real runs of what it emitted.
+
+    python -m benchmarks.reference run benchmarks/jobs/ppo-7b.yaml FOLDER [--gpu-memory 79]   # on a GPU
+    python -m benchmarks.reference table reports/published/*/                                 # anywhere
+
+``run`` searches into FOLDER, adds reference.json to it, and resumes if it is stopped.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+from pydantic import BaseModel
+
+from trainer.config.load import load_job
+from trainer.config.rehearsal import Lengths, Rehearsal
+from trainer.config.schema import Config
+from tuner.records import BEST_FILE, LENGTHS_FILE, SUMMARY_FILE, Knobs, StudyRecord, load_study, replace_file
+from tuner.trials.pool import WorkerPool
+from tuner.trials.protocol import Outcome, Request
+
+FILE = "reference.json"
+STAGES = ("search", "rehearsal", "longest", "baselines")
+A = "actor_rollout_ref."
+CHECKLIST: Knobs = {
+    A + "actor.fsdp_config.offload_policy": True,
+    A + "model.enable_activation_offload": True,
+    A + "rollout.gpu_memory_utilization": 0.6,
+}
+#: What a hand-tuned baseline that runs out of memory is given, in this order
+OFFLOADS = (
+    "critic.fsdp.optimizer_offload",
+    A + "actor.fsdp_config.optimizer_offload",
+    "critic.fsdp.param_offload",
+    A + "actor.fsdp_config.param_offload",
+)
+REHEARSED_STEPS, BASELINE_STEPS = 3, 2
+
+
+class Reference(BaseModel):
+    rehearsal: list[dict[str, float]] = []  # the seconds of `tuner train`'s steps and phases, but the first
+    longest: Outcome | None = None  # a whole step of best.yaml with every sequence at its maximum
+    checklist: Outcome | None = None
+    offloaded: dict[int, Outcome] = {}  # the hand-tuned baseline with the first so many of OFFLOADS
+
+    @classmethod
+    def of(cls, folder: Path) -> "Reference":
+        return cls.model_validate_json((folder / FILE).read_bytes()) if (folder / FILE).exists() else cls()
+
+
+class Run:
+    def __init__(self, job: Path, folder: Path, gib: float, pool: WorkerPool) -> None:
+        self._job, self._folder, self._gib, self._pool = job, folder, gib, pool
+        self._emulate = load_job(job, []).config.world_size > 1
+        self.figures = Reference.of(folder)
+
+    def search(self) -> None:
+        if not (self._folder / SUMMARY_FILE).exists() or not load_study(self._folder).result:
+            self._tuner("search", self._job, "--out", self._folder)
+
+    def rehearsal(self) -> None:
+        if self.figures.rehearsal:
+            return
+        with tempfile.TemporaryDirectory() as run:
+            keys = {"total_training_steps": 1 + REHEARSED_STEPS, "max_oom_restarts": 0}
+            settings = keys | {"default_local_dir": run, "val_before_train": False}
+            overrides = [f"trainer.{key}={value}" for key, value in settings.items()]
+            self._tuner("train", self._folder / BEST_FILE, "--lengths", self._folder, *overrides)
+            rows = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines()[1:])
+        self.figures.rehearsal = [
+            {key.removeprefix("timing_s/"): row[key] for key in row if key.startswith("timing_s/")}
+            for row in rows
+        ]
+
+    def longest(self) -> None:
+        best = load_job(self._folder / BEST_FILE, []).config
+        self.figures.longest = self.figures.longest or self._steps(best, 1, Lengths.maximum(best))
+
+    def baselines(self) -> None:
+        study, figures = load_study(self._folder), self.figures
+        lengths = Lengths.model_validate_json((self._folder / LENGTHS_FILE).read_bytes())
+        if not figures.checklist:
+            figures.checklist = self._steps(study.job.with_values(CHECKLIST), BASELINE_STEPS, lengths)
+        if study.trials[0].status != "oom" or figures.offloaded:
+            return
+        prefetch = load_job(self._folder / BEST_FILE, []).config.trainer.offload_prefetch
+        for count in range(len(OFFLOADS), 0, -1):  # from the most, because each OOM costs a start
+            values = dict.fromkeys(OFFLOADS[:count], True) | {"trainer.offload_prefetch": prefetch}
+            figures.offloaded[count] = self._steps(study.job.with_values(values), BASELINE_STEPS, lengths)
+            if figures.offloaded[count].status != "ok":
+                break
+
+    def _steps(self, config: Config, steps: int, lengths: Lengths) -> Outcome:
+        rehearsal = Rehearsal(
+            random_weights=True, emulate=self._emulate, gpu_memory_gib=self._gib, lengths=lengths
+        )
+        request = Request(kind="steps", config=config, rehearsal=rehearsal, steps=steps)
+        outcome = self._pool.run(request, self._folder / "reference.log")
+        if outcome.status not in ("ok", "oom"):
+            raise SystemExit(f"{outcome.status} in {outcome.failed_phase}: {outcome.cause}")
+        return outcome
+
+    def _tuner(self, *arguments: object) -> None:
+        flags = ["--weights", "random", "--gpu-memory", self._gib, *["--emulate"] * self._emulate]
+        if status := subprocess.call([sys.executable, "-m", "tuner", *map(str, [*arguments, *flags])]):
+            raise SystemExit(status)
+
+
+def column(study: StudyRecord, figures: Reference) -> Iterator[tuple[str, str]]:
+    if not (result := study.result):
+        raise SystemExit(f"The search of {study.name} has not finished.")
+
+    def over(baseline: Outcome) -> str:
+        if baseline.status != "ok":
+            return f"it runs out of memory in `{baseline.failed_phase}`"
+        return f"{median(baseline.step_seconds) / result.best.step_seconds:.2f}"
+
+    yield "Card", f"{study.hardware.name}, {study.hardware.card_gib:.0f} GiB"
+    yield "Search", f"{study.seconds / 60:.1f} min, {len(study.trials)} trials"
+    yield "Tokens/s a GPU", f"{result.best.throughput:,.0f}"
+    if result.gain is not None:
+        yield "÷ hand-tuned", f"{result.gain:.2f} ± {result.spread:.2f}"
+    elif figures.offloaded:
+        running = [count for count, outcome in figures.offloaded.items() if outcome.status == "ok"]
+        least = min(running or figures.offloaded)
+        yield "÷ hand-tuned", f"{over(figures.offloaded[least])} (with {least} offloads)"
+    if figures.checklist:
+        yield "÷ checklist", over(figures.checklist)
+    if figures.rehearsal:
+        predicted, real = result.predicted_step_seconds, median(row["step"] for row in figures.rehearsal)
+        yield (
+            "Predicted step against rehearsed",
+            f"{predicted:.1f} s, {real:.1f} s: {predicted / real - 1:+.1%}",
+        )
+    if longest := figures.longest:
+        needs = [phase.need_gib or 0.0 for step in longest.steps for phase in step.values()]
+        outcome = f"runs, in {max(needs):.1f} GiB" if longest.status == "ok" else "runs out of memory"
+        yield "A step at maximum lengths", outcome
+
+
+def table(folders: list[Path]) -> str:
+    columns = {folder.name: dict(column(load_study(folder), Reference.of(folder))) for folder in folders}
+    rows = [["", *(f"`{name}`" for name in columns)], ["---"] * (1 + len(columns))]
+    for name in dict.fromkeys(name for cells in columns.values() for name in cells):
+        rows.append([name, *(cells.get(name, "not measured") for cells in columns.values())])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("table").add_argument("folders", type=Path, nargs="+")
+    running = commands.add_parser("run")
+    running.add_argument("job", type=Path)
+    running.add_argument("folders", type=Path, nargs=1, metavar="folder")
+    running.add_argument("--gpu-memory", type=float, default=79)
+    running.add_argument("--only", nargs="+", choices=STAGES, default=STAGES)
+    args = parser.parse_args()
+    if args.command == "run":
+        with WorkerPool() as pool:
+            run = Run(args.job, args.folders[0], args.gpu_memory, pool)
+            for stage in (stage for stage in STAGES if stage in args.only):
+                getattr(run, stage)()
+                replace_file(args.folders[0] / FILE, run.figures.model_dump_json() + "\n")
+    print(table(args.folders))
+
+
+if __name__ == "__main__":
+    main()
