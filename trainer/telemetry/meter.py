@@ -77,7 +77,7 @@ class Meter:
         self._events.beat(name)
         cost = self._cost = Cost()
         start, waited = time.perf_counter(), self._world.waited
-        self._reset()
+        self._reset(name)
         retries = self._allocator().get("num_alloc_retries", 0)
         with named_range(name):
             yield cost
@@ -107,13 +107,14 @@ class Meter:
     def _allocator(self) -> dict[str, int]:
         return torch.cuda.memory_stats() if self.card else {}
 
-    def _reset(self) -> None:
+    def _reset(self, phase: str) -> None:
         if self.card:
             torch.cuda.reset_peak_memory_stats()
         else:
             with suppress(AttributeError, OSError):  # glibc only; it keeps freed memory resident otherwise
                 ctypes.CDLL(None).malloc_trim(0)
-        self.sampler.reset()
+        # An engine holds its memory until it sleeps, and its speed on a GPU is that of its Python.
+        self.sampler.reset(steady=phase == "gen" and self.card is not None)
         self._not_torch = None
 
     def _read_card(self, card: Card, cost: Cost, retries_before: int) -> None:

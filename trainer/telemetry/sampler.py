@@ -1,15 +1,15 @@
 """A thread that polls memory, because neither NVML nor the kernel keeps a peak that can be reset."""
 
-import itertools
 import statistics
 import threading
+import time
 
 import psutil
 
 from trainer.telemetry.card import Card
 
 INTERVAL = 0.01
-SLOW_EVERY = 10  # polls between two readings of the costlier figures
+SLOW_INTERVAL = 0.1  # for the costlier figures
 
 
 class Sampler:
@@ -18,11 +18,14 @@ class Sampler:
         self.card_peak: int | None = None
         self.host_peak = 0
         self._utilization: list[float] = []
+        self._interval = INTERVAL
         self._lock, self._stop = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def reset(self) -> None:
+    def reset(self, *, steady: bool = False) -> None:
+        """Each poll interrupts the main thread, so memory that is ``steady`` gets fewer."""
+        self._interval = SLOW_INTERVAL if steady else INTERVAL
         with self._lock:
             self.card_peak, self.host_peak = None, 0
 
@@ -43,10 +46,10 @@ class Sampler:
         self._thread.join()
 
     def _run(self) -> None:
-        for count in itertools.count():
-            if self._stop.wait(INTERVAL):
-                return
-            slow = count % SLOW_EVERY == 0
+        due = 0.0
+        while not self._stop.wait(self._interval):
+            if slow := time.monotonic() >= due:
+                due = time.monotonic() + SLOW_INTERVAL
             self.poll(host=slow or self._card is None)
             if slow and self._card and (reading := self._card.utilization()) is not None:
                 self._utilization.append(reading)
