@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import torch
 
 from trainer.parallel.world import World
-from trainer.telemetry.card import GIB, Card
+from trainer.telemetry.card import Card
 from trainer.telemetry.events import Events
 from trainer.telemetry.profiler import named_range
 from trainer.telemetry.sampler import Sampler
+from trainer.units import GIB
 
 BEAT_INTERVAL = 1.0
 
