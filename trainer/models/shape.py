@@ -84,17 +84,21 @@ def model_folder(path: str, patterns: list[str]) -> Path:
         ) from error
 
 
+def read_fields(file: Path) -> dict[str, Any]:
+    """One of a model's JSON files."""
+    try:
+        return dict(json.loads(file.read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot read the model's {file}: {error}") from error
+
+
 def model_fields(model: Model, *, use_preset: bool) -> dict[str, Any]:
     """The model's ``config.json`` with ``override_config`` applied, if this trainer can run it."""
     preset = find_preset(model.path) if use_preset else None
     if preset:
         fields = {key: value for key, value in preset.items() if key != "hub_id"}
     else:
-        file = model_folder(model.path, ["config.json"]) / "config.json"
-        try:
-            fields = dict(json.loads(file.read_text(encoding="utf-8-sig")))
-        except (OSError, ValueError, TypeError) as error:
-            raise InputError(f"Cannot read the model's {file}: {error}") from error
+        fields = read_fields(model_folder(model.path, ["config.json"]) / "config.json")
     fields = _overridden(fields, model.override_config)
     if problem := _unsupported(fields):
         raise InputError(f"The model {model.path} cannot be trained here: {problem}.")
@@ -128,8 +132,11 @@ def _unsupported(fields: dict[str, Any]) -> str | None:
     if kind not in ARCHITECTURES:
         return f"its architecture is {kind}, and the supported ones are {', '.join(ARCHITECTURES)}"
     sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
-    if missing := [name for name in sizes if not isinstance(fields.get(name), int)]:
-        return f"its config lacks {', '.join(missing)}"
+    optional = [name for name in ("num_key_value_heads", "head_dim") if fields.get(name) is not None]
+    if bad := [name for name in (*sizes, *optional) if type(fields.get(name)) is not int or fields[name] < 1]:
+        return f"its config needs a whole number above 0 for {', '.join(bad)}"
+    if fields["num_attention_heads"] % (fields.get("num_key_value_heads") or 1):
+        return "its num_key_value_heads does not divide its num_attention_heads"
     rope = _rope(fields)
     if (rope_type := _rope_type(rope)) not in ROPE_TYPES:
         return f"its rope_type is {rope_type}, and the supported ones are {', '.join(ROPE_TYPES)}"

@@ -1,8 +1,6 @@
 """Where a model comes from, checked before anything is built."""
 
-import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -12,7 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from trainer.config.schema import Model
 from trainer.errors import InputError
-from trainer.models.shape import Shape, model_fields, model_folder, shape_of
+from trainer.models.shape import Shape, model_fields, model_folder, read_fields, shape_of
 from trainer.models.weights import WeightFiles
 
 CAUSAL_CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
@@ -32,8 +30,9 @@ class ModelSource:
         config = _causal_config(model, fields, shape)
         if random_weights:
             return cls(config, shape, None, {})
-        files, folder = WeightFiles(model.path, tied=shape.tied), model_folder(model.path, ["*.json"])
-        return cls(config, shape, files, _read(folder / "generation_config.json"))
+        files = WeightFiles(model.path, tied=shape.tied)
+        generation = model_folder(model.path, ["*.json"]) / "generation_config.json"
+        return cls(config, shape, files, read_fields(generation) if generation.exists() else {})
 
     @property
     def end_tokens(self) -> set[int]:
@@ -63,10 +62,3 @@ def _causal_config(model: Model, fields: dict[str, Any], shape: Shape) -> PreTra
     except Exception as error:  # transformers' validators share no base class
         reason = " ".join(str(error).split())
         raise InputError(f"transformers refuses the config of the model {model.path}: {reason}") from error
-
-
-def _read(file: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(file.read_text(encoding="utf-8-sig"))) if file.exists() else {}
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"Cannot read the model's {file}: {error}") from error

@@ -142,6 +142,8 @@ def test_a_config_that_ties_two_different_tables_is_refused_with_the_remedy(tmp_
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps"),
+        ({"num_hidden_layers": 0, "head_dim": "8"}, "above 0 for num_hidden_layers, head_dim"),
+        ({"num_key_value_heads": 3}, "does not divide"),
     ],
 )
 def test_what_the_decoder_cannot_do_is_refused_by_name(tmp_path, fields, named):
