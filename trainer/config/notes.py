@@ -6,6 +6,7 @@ from typing import Any
 from trainer.config.defaults import FOLLOWS
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, SCORER, lineage
 from trainer.config.roles import BATCHING_KEYS, roles
+from trainer.config.rules import ROLE_SECTIONS
 from trainer.config.schema import Config
 from trainer.config.spellings import GLOBAL_SIZES
 from trainer.config.values import shown
@@ -44,6 +45,10 @@ def surprises(config: Config, values: Mapping[str, Any], from_file: Collection[s
         used = "critic" in roles(config) or not follower.startswith("critic.")
         if overridden and used and config.value(follower) != config.value(leader):
             yield f"{follower} stays {shown(config.value(follower))}, as the file sets it."
+    folder, names = config.trainer.default_local_dir, {"trainer.project_name", "trainer.experiment_name"}
+    renamed = (names & values.keys()).difference(from_file)
+    if renamed and "trainer.default_local_dir" in from_file:
+        yield f"trainer.default_local_dir stays {folder}, as the file sets it. A new run needs its own."
     if config.algorithm.adv_estimator == "grpo" and config.actor_rollout_ref.rollout.n == 1:
         yield f"GRPO compares the responses to a prompt, and {ROLLOUT}.n=1 gives it only one."
 
@@ -75,8 +80,19 @@ def _unused(config: Config) -> Iterator[tuple[str, list[str]]]:
         yield f"{ACTOR}.use_kl_loss is off", [f"{ACTOR}.kl_loss_coef", f"{ACTOR}.kl_loss_type"]
     if shared.actor.clip_ratio not in (shared.actor.clip_ratio_low, shared.actor.clip_ratio_high):
         yield "clip_ratio_low and clip_ratio_high are set", [f"{ACTOR}.clip_ratio"]
-    if not shared.model.enable_gradient_checkpointing:
-        yield "gradient checkpointing is off", [f"{MODEL}.gradient_checkpointing_share"]
+    for model in (MODEL, "critic.model"):
+        if not config.value(f"{model}.enable_gradient_checkpointing"):
+            yield "gradient checkpointing is off", [f"{model}.gradient_checkpointing_share"]
+    for _, fsdp in ROLE_SECTIONS.values():
+        if config.value(f"{fsdp}.offload_policy"):
+            yield (
+                "offload_policy keeps it on the host",
+                [f"{fsdp}.param_offload", f"{fsdp}.optimizer_offload"],
+            )
+    if config.trainer.resume_mode != "resume_path" and config.trainer.resume_from_path:
+        yield "trainer.resume_mode is not resume_path", ["trainer.resume_from_path"]
+    if not config.trainer.prometheus.enable:
+        yield "trainer.prometheus.enable is off", ["trainer.prometheus.host", "trainer.prometheus.port"]
     if shared.rollout.name != "vllm":
         yield "only for vLLM", [f"{ROLLOUT}.{name}" for name in _VLLM_ONLY]
     if config.trainer.device == "cpu" and config.trainer.mixed_precision != "fp32":

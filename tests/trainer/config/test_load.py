@@ -169,6 +169,9 @@ def test_a_file_in_format_1_still_opens():
         ("algorithm.adv_estimator=grpo", "only one"),
         ("actor.use_dynamic_bsz=true actor.ppo_micro_batch_size_per_gpu=2", "dynamically: .*size_per_gpu"),
         ("rollout.name=hf rollout.tensor_model_parallel_size=2", "only for vLLM: .*parallel_size"),
+        ("critic.fsdp.offload_policy=true critic.fsdp.param_offload=true", "host: critic.fsdp.param_offload"),
+        ("trainer.resume_from_path=old", "not resume_path: trainer.resume_from_path"),
+        ("trainer.prometheus.port=9100", "enable is off: trainer.prometheus.port"),
         ("actor.strategy=fsdp", "runs as fsdp2"),
         ("trainer.logger=[mlflow]", "mlflow left out"),
     ],
@@ -180,6 +183,8 @@ def test_notes(overrides, words):
 def test_a_follower_that_the_file_pins_is_noted(tmp_path):
     job = job_from_text(tmp_path, dump_config(own_job().config), model="qwen2-7b")
     assert job.notes == ["critic.model.path stays HuggingFaceTB/SmolLM2-135M-Instruct, as the file sets it."]
+    job = job_from_text(tmp_path, dump_config(own_job().config), "trainer.experiment_name=second")
+    assert "default_local_dir stays checkpoints/tuner/run" in job.notes[0]
 
 
 def test_the_job_file_is_told_from_overrides():
