@@ -40,7 +40,7 @@ class MetricsFile:
 
     def _keep_until(self, step: int) -> None:
         content = self._path.read_bytes()
-        kept = b"".join(line for line in content.splitlines(keepends=True) if _is_kept(line, step))
+        kept = b"".join(line + b"\n" for line in content.splitlines() if _is_kept(line, step))
         if content.startswith(kept):
             self._file.truncate(len(kept))
             return
@@ -56,7 +56,7 @@ class MetricsFile:
 
 def _is_kept(line: bytes, last_step: int) -> bool:
     try:
-        return line.endswith(b"\n") and json.loads(line)[STEP] <= last_step
+        return json.loads(line)[STEP] <= last_step
     except (ValueError, LookupError, TypeError):
         return False
 

@@ -59,6 +59,14 @@ def test_resuming_drops_damage_and_repeated_steps(tmp_path, damage, after_line):
     assert [(row[STEP], row["a"]) for row in rows(file)] == [(1, "old"), (2, "old"), (3, "new")]
 
 
+def test_resuming_keeps_a_whole_last_row_that_lost_its_newline(tmp_path):
+    file = tmp_path / "metrics.jsonl"
+    run(job(tmp_path), [{}, {}])
+    file.write_bytes(file.read_bytes().rstrip())
+    run(job(tmp_path), [{}], resume_step=2)
+    assert [row[STEP] for row in rows(file)] == [1, 2, 3]
+
+
 def test_starting_over_keeps_the_earlier_metrics(tmp_path):
     run(job(tmp_path), [{"a": 1}])
     run(job(tmp_path), [{"a": 2}])
