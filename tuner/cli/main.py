@@ -64,6 +64,7 @@ def _refuse_hydra_flags(arguments: list[str]) -> None:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # job files are UTF-8 in any locale
     logging.basicConfig(format="%(message)s")
     for package in ("trainer", "tuner"):
         logging.getLogger(package).setLevel(logging.INFO)

@@ -86,9 +86,11 @@ def test_help_has_examples_with_real_flags(tuner, name):
 def test_config_in_a_real_process_opens_nothing_and_imports_nothing_heavy(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "tuner", "config", "--model", "/no/such/model"]
     command += ["--gpus", "8", "data.train_files=/no/such.parquet", "trainer.use_v1=true"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    command += ["trainer.project_name=café"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "ascii"}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
     assert yaml.safe_load(done.stdout)["trainer"]["n_gpus_per_node"] == 8
+    assert "project_name: café" in done.stdout
     assert "no effect" in done.stderr
     assert re.findall(r"\| +(torch|transformers|optuna|pandas|plotly)$", done.stderr, re.MULTILINE) == []
     assert list(tmp_path.iterdir()) == []
