@@ -9,6 +9,7 @@ from torch import Tensor
 from trainer import scoring
 from trainer.data.batch import Batch
 from trainer.data.prompts import Prompt
+from trainer.data.rows import UNNAMED_SOURCE
 from trainer.generation import Generation
 from trainer.rank import Rank
 
@@ -25,7 +26,7 @@ def validate(rank: Rank, step: int, prompts: Sequence[Prompt]) -> dict[str, floa
         return {}
     by_source = defaultdict(list)
     for id, score in enumerate(rank.world.assemble(batch.ids, scores, len(batch.response_lengths)).tolist()):
-        by_source[prompts[id // sampling.n].data_source or "unknown"].append(score)
+        by_source[prompts[id // sampling.n].data_source or UNNAMED_SOURCE].append(score)
     return {f"{source}/reward/mean@{sampling.n}": fmean(scores) for source, scores in by_source.items()}
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, SCORER
 from trainer.config.roles import BATCHING_KEYS, PHASE_ROLE, RoleName, roles
 from trainer.config.schema import Config
-from trainer.models.shape import Shape
+from trainer.errors import InputError
+from trainer.models.shape import Shape, load_shape
 
 #: For each role, the sections that hold its own keys and its FSDP2 keys.
 ROLE_SECTIONS: dict[RoleName, tuple[str, str]] = {
@@ -36,6 +37,14 @@ def shape_problems(config: Config, shapes: dict[RoleName, Shape]) -> list[str]:
             f"and divide or be a multiple of its {actor.kv_heads} key-value heads."
         )
     return found
+
+
+def checked_shapes(config: Config) -> dict[RoleName, Shape]:
+    """The shapes of the job's models, if its layout can split them."""
+    shapes = {name: load_shape(role.model) for name, role in roles(config).items()}
+    if found := shape_problems(config, shapes):
+        raise InputError("\n".join(found))
+    return shapes
 
 
 def _ulysses(role: RoleName) -> str:

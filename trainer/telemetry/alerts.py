@@ -3,19 +3,19 @@
 import logging
 from collections.abc import Iterator, Mapping
 
+from trainer.config.keys import ACTOR
 from trainer.config.schema import Alerts
 
 logger = logging.getLogger(__name__)
 
 REPEAT_STEPS = 20
-_ACTOR = "actor_rollout_ref.actor"
 _KL_ADVICE = {
-    "actor/reward_kl_penalty": f"raise algorithm.kl_ctrl.kl_coef or lower {_ACTOR}.optim.lr",
-    "actor/kl_loss": f"raise {_ACTOR}.kl_loss_coef or lower {_ACTOR}.optim.lr",
-    "actor/ppo_kl": f"lower {_ACTOR}.optim.lr or raise {_ACTOR}.ppo_mini_batch_size",
+    "actor/reward_kl_penalty": f"raise algorithm.kl_ctrl.kl_coef or lower {ACTOR}.optim.lr",
+    "actor/kl_loss": f"raise {ACTOR}.kl_loss_coef or lower {ACTOR}.optim.lr",
+    "actor/ppo_kl": f"lower {ACTOR}.optim.lr or raise {ACTOR}.ppo_mini_batch_size",
 }
 _GRADIENT_ADVICE = {
-    "actor/grad_norm": f"lower {_ACTOR}.optim.lr and check the scale of the rewards",
+    "actor/grad_norm": f"lower {ACTOR}.optim.lr and check the scale of the rewards",
     "critic/grad_norm": "lower critic.optim.lr and check the scale of the rewards",
 }
 _UTILIZATION = "perf/gpu_utilization"
@@ -28,7 +28,7 @@ _IDLE_ADVICE = {
     "ref": "raise actor_rollout_ref.ref.log_prob_max_token_len_per_gpu",
     "values": "raise critic.forward_max_token_len_per_gpu",
     "update_critic": "raise critic.ppo_max_token_len_per_gpu",
-    "update_actor": f"raise {_ACTOR}.ppo_max_token_len_per_gpu",
+    "update_actor": f"raise {ACTOR}.ppo_max_token_len_per_gpu",
 }
 
 

@@ -16,6 +16,7 @@ from trainer.config.schema import Config
 from trainer.config.sources import split_arguments
 from trainer.errors import InputError
 from tuner.hardware import count_gpus
+from tuner.records import LENGTHS_FILE
 
 
 def _positive(value: float | None) -> float | None:
@@ -121,7 +122,7 @@ def _forced_lengths(choice: str, config: Config) -> Lengths:
     most = Lengths.maximum(config)
     if choice == "max":
         return most
-    file = Path(choice).expanduser() / "lengths.json"
+    file = Path(choice).expanduser() / LENGTHS_FILE
     try:
         lengths = Lengths.model_validate_json(file.read_bytes())
     except OSError as error:

@@ -11,12 +11,9 @@ from typing import Annotated
 
 import typer
 
-from trainer.config.roles import roles
-from trainer.config.rules import shape_problems
+from trainer.config.rules import checked_shapes
 from trainer.config.schema import Config
 from trainer.config.sources import split_arguments
-from trainer.errors import InputError
-from trainer.models.shape import load_shape
 from tuner.cli.job import (
     DeviceOption,
     EmulateOption,
@@ -81,10 +78,7 @@ def command(
     rehearsal = rehearsal_from(weights, emulate, gpu_memory, None, job.config)
     if follow(job.config, rehearsal):
         return
-    shapes = {name: load_shape(role.model) for name, role in roles(job.config).items()}
-    if problems := shape_problems(job.config, shapes):
-        raise InputError("\n".join(problems))
-    resolved = Space(definition, Ranges(job.config, shapes, emulate))
+    resolved = Space(definition, Ranges(job.config, checked_shapes(job.config), emulate))
     hardware = find_hardware(job.config, rehearsal, definition.settings)
     check_inputs(job.config, rehearsal)
     folder = (out or Path("reports", _name(split_arguments(args or [])[0], job.config))).expanduser()

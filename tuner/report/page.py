@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import yaml
 from plotly.offline import get_plotlyjs
 
-from tuner.records import Knobs, StudyRecord, load_study, replace_file
+from trainer.config.keys import nest
+from trainer.yamlfile import dump_yaml
+from tuner.records import StudyRecord, load_study, replace_file
 from tuner.report import search_plots, series, step_plots, words
 from tuner.report.answers import answers, caveats, headline
 from tuner.report.comparison import compare, groups, least_change
@@ -60,21 +61,10 @@ def _content(study: StudyRecord) -> dict[str, Any]:
         "caveats": caveats(study),
         "groups": groups(study, comparison),
         "needed": least_change(study),
-        "yaml": _nested_yaml(comparison.changed),
+        "yaml": dump_yaml(nest(comparison.changed)),
         "overrides": " ".join(f"{key}={words.setting(value)}" for key, value in comparison.changed.items()),
         "rows": rows,
         "curves": curves,
         "outcomes": Counter(trial.status for trial in study.trials),
         "figures": {name: figure for name, figure in figures.items() if figure["data"]},
     }
-
-
-def _nested_yaml(knobs: Knobs) -> str:
-    tree: dict[str, Any] = {}
-    for key, value in knobs.items():
-        *parents, leaf = key.split(".")
-        node = tree
-        for name in parents:
-            node = node.setdefault(name, {})
-        node[leaf] = value
-    return yaml.safe_dump(tree)
