@@ -26,7 +26,7 @@ _GAUGES = (
     ("mfu_ratio", "Model FLOPs utilisation of an update.", 1, r"perf/mfu/(?P<role>.+)"),
     ("gpu_utilization_ratio", "Mean GPU utilisation over the last step.", 1, r"perf/gpu_utilization"),
     ("memory_bytes", "A phase's peak, and its need.", GIB, r"memory_gib/(?P<kind>peak|need)/(?P<phase>.+)"),
-    ("host_memory_bytes", "Host memory in use.", GIB, r"perf/cpu_memory_used_gb"),
+    ("host_memory_bytes", "Resident size of the fullest rank.", GIB, r"perf/cpu_memory_used_gb"),
     ("allocator_retries", "Cache flushes by torch's allocator.", 1, r"perf/allocator_retries"),
     ("kl", "KL divergence, by verl's name for it.", 1, r"actor/(?P<kind>ppo_kl|kl_loss|reward_kl_penalty)"),
     ("grad_norm", "Gradient norm before clipping.", 1, r"(?P<role>actor|critic)/grad_norm"),
