@@ -10,12 +10,9 @@ from trainer.errors import InputError, RunError
 EVENTS_VARIABLE = "TRAINER_EVENTS_FD"
 #: vLLM's words when its share of the card is too small for the weights and one sequence.
 SHARE_TOO_SMALL = ("no available memory for the cache blocks", "larger than the available kv cache memory")
-_OUT_OF_MEMORY = (
-    "out of memory",
-    "cublas_status_alloc_failed",
-    "less than desired gpu memory utilization",  # vLLM, when its share of the card is not free
-    *SHARE_TOO_SMALL,
-)
+#: Its words when that share is not free.
+SHARE_TAKEN = "less than desired gpu memory utilization"
+_OUT_OF_MEMORY = ("out of memory", "cublas_status_alloc_failed", SHARE_TAKEN, *SHARE_TOO_SMALL)
 
 
 class Events:
