@@ -146,6 +146,8 @@ class Result(BaseModel):
     baseline: Measured | None = None
     gain: float | None = None  # the fastest finalist's throughput ÷ the baseline's: 1.1 is 10% faster
     spread: float | None = None  # the noise: the gain is ``gain ± spread``
+    #: The two engines do the same work, so both steps count generation at its median over all their repeats.
+    pooled_generation: bool = False
     predicted_step_seconds: float
     predicted_peak_gib: dict[str, float | None]
     worst_case_need_gib: float | None = None  # from the check that ``best.yaml`` passed

@@ -35,8 +35,9 @@ class SimulatedPool:
     """Its activations are ``hunger`` times the memory model's, and its times follow other formulas than
     the search's. ``fault(request)`` may answer in its place."""
 
-    def __init__(self, space, card_gib=79.0, hunger=1.05, noise=0.003, fault=None):
-        self.shapes, self.card_gib, self.hunger, self.noise = space.ranges.shapes, card_gib, hunger, noise
+    def __init__(self, space, card_gib=79.0, hunger=1.05, noise=0.003, gen_noise=None, fault=None):
+        self.shapes, self.card_gib, self.hunger = space.ranges.shapes, card_gib, hunger
+        self.noise = dict.fromkeys(space.phases, noise) | {"gen": gen_noise or noise}
         self.fault = fault or (lambda request: None)
         self.model, self.random = MemoryModel(self.shapes, card_gib), random.Random(0)
         self.now, self.starts, self.requests, self._engine = 0.0, 0, [], None
@@ -77,7 +78,7 @@ class SimulatedPool:
                     status="oom", cause=cause, failed_phase=phase, steps=[results], peak_gib=self.card_gib
                 )
             compute, moves = self._seconds(config, request.rehearsal.lengths, phase)
-            seconds = compute * self.random.gauss(1, self.noise) + moves
+            seconds = compute * self.random.gauss(1, self.noise[phase]) + moves
             results[phase] = PhaseResult(
                 seconds=seconds,
                 offload_seconds=moves,

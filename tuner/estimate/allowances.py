@@ -1,6 +1,6 @@
 """Memory that is not in the trainer's tensors, and so cannot be derived from its code. In bytes."""
 
-GIB = 2**30
+from trainer.units import GIB
 
 #: The CUDA context, the kernels loaded into it, and the workspaces of cuBLAS and NCCL.
 CUDA_RUNTIME = 1.3 * GIB

@@ -6,7 +6,8 @@ from functools import lru_cache
 from itertools import pairwise
 
 from trainer.config.schema import Config
-from tuner.estimate.allowances import CUDA_GRAPHS, ENGINE_BUFFERS, GIB
+from trainer.units import GIB
+from tuner.estimate.allowances import CUDA_GRAPHS, ENGINE_BUFFERS
 from tuner.estimate.layout import FP32, Layout
 from tuner.estimate.passes import Moment
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from trainer.config.roles import BATCHING_KEYS, PHASE_ROLE, UPDATES, RoleName, phases, roles
 from trainer.config.schema import Config
 from trainer.models.shape import Shape
+from trainer.units import GIB
 from tuner.estimate import host, passes
-from tuner.estimate.allowances import CPU_PROCESS, CUDA_RUNTIME, ENGINE_PROCESS, GIB, GPU_PROCESS
+from tuner.estimate.allowances import CPU_PROCESS, CUDA_RUNTIME, ENGINE_PROCESS, GPU_PROCESS
 from tuner.estimate.correction import Correction
 from tuner.estimate.engine import Engine
 from tuner.estimate.layout import Layout

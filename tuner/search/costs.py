@@ -5,11 +5,12 @@ import statistics
 from collections import defaultdict
 
 from trainer.config.rehearsal import Lengths
-from trainer.config.roles import BATCHING_KEYS, PHASE_ROLE, UPDATES
+from trainer.config.roles import BATCHING_KEYS, PHASE_ROLE, UPDATES, RoleName
+from trainer.units import GIB
 from tuner.records import Knobs, Value
 from tuner.search.evidence import Evidence
+from tuner.space.knobs import KEYS
 
-GIB = 2**30
 #: A micro-batch moves some 20 bytes a parameter, a token costs 6 FLOP a parameter, and a card does some
 #: 300 FLOP in the time of a byte. So a micro-batch costs about this many tokens, until trials say better.
 ROOFLINE_TOKENS = 1024
@@ -26,6 +27,7 @@ class Costs:
         self._engine_keys = self.space.owned("gen")
         self._caches: dict[tuple[Value, ...], int] = {}
         self._tokens = lengths.tokens / self.space.job.world_size
+        self._repeated = self._tokens - (sum(lengths.prompts) + sum(lengths.responses)) / self._ranks
         self._mean_prompt = statistics.fmean(lengths.prompts)
         self._mean_response = statistics.fmean(lengths.responses)
         self._longest_response = max(lengths.responses)
@@ -41,6 +43,12 @@ class Costs:
         if not self._is_pass(phase):
             return 1.0
         return self._pass_tokens(phase, knobs, self._overhead[phase])
+
+    def generation(self, knobs: Knobs) -> tuple[Value, ...]:
+        """Equal for configs whose engines do the same work. A cache beyond the whole batch stays empty."""
+        batch = self._tokens * self.space.get(knobs, "gen", "tensor_model_parallel_size")
+        idle = KEYS["gen", "gpu_memory_utilization"] if self._cache_tokens(knobs) >= batch else None
+        return tuple(None if key == idle else knobs[key] for key in self._engine_keys)
 
     def refit(self) -> None:
         """Choose, for each pass, the cost of a micro-batch that best explains its trials."""
@@ -74,7 +82,8 @@ class Costs:
             moved for moved, phases in seconds.items() if moved and len(phases) == len(self.space.phases)
         ]
         rate = sum(seconds[max(timed)].values()) / max(timed) if timed else 1 / NOMINAL_BANDWIDTH
-        return rate * self.moved_gib(knobs)
+        # A frozen model's moves can take no time at all, but a learner's way to the host is never hidden.
+        return max(rate, 0.5 / NOMINAL_BANDWIDTH) * self.moved_gib(knobs)
 
     @property
     def _ranks(self) -> int:
@@ -86,14 +95,18 @@ class Costs:
     def _pass_tokens(self, phase: str, knobs: Knobs, overhead: float) -> float:
         get, role = self.space.get, PHASE_ROLE[phase]
         ulysses = get(knobs, role, "ulysses")
-        work = self._tokens * SLIGHTLY_SLOWER ** math.log2(ulysses)
+        work = self._computed(role) * SLIGHTLY_SLOWER ** math.log2(ulysses)
         if get(knobs, "actor" if role == "ref" else role, "packing") is False:
-            work *= self._padding
+            work *= self._padding * self._tokens / self._computed(role)
         if phase in UPDATES and get(knobs, phase, "checkpointing"):
             share = get(knobs, phase, "share")
             work *= share * 4 / 3 + (1 - share) * SLIGHTLY_SLOWER  # a third forward's worth on two
         resorts = bool(get(knobs, phase, "activation_offload")) + 2 * get(knobs, role, "offload_policy")
         return (work + overhead * self._micro_batches(phase, knobs, ulysses)) * LAST_RESORT**resorts
+
+    def _computed(self, role: RoleName) -> float:
+        """A rank's tokens in a packed pass, where the responses to one prompt may share it."""
+        return self._tokens - self._repeated * self.space.ranges.roles[role].model.share_prompts
 
     def _micro_batches(self, phase: str, knobs: Knobs, ulysses: int) -> float:
         get, ranges, role = self.space.get, self.space.ranges, PHASE_ROLE[phase]
@@ -101,12 +114,12 @@ class Costs:
         rounds = ranges.sequences("gen", role, ulysses) / sequences
         if not get(knobs, phase, "dynamic"):
             return rounds * math.ceil(sequences / get(knobs, phase, "size"))
-        limit = get(knobs, phase, "limit")
+        limit, tokens = get(knobs, phase, "limit"), self._computed(role)
         if limit * ulysses < ranges.longest(phase):
             return math.inf
-        if limit * ulysses >= sequences * ranges.longest(phase) or limit >= self._tokens:
+        if limit * ulysses >= sequences * ranges.longest(phase) or limit >= tokens:
             return rounds
-        return rounds * min(sequences, max(1, self._tokens / rounds / limit + 0.5))  # the last is half full
+        return rounds * min(sequences, max(1, tokens / rounds / limit + 0.5))  # the last is half full
 
     def _misfit(self, phase: str, overhead: float) -> float:
         groups = defaultdict(list)

@@ -9,7 +9,7 @@ from tuner.search.bench import Bench
 from tuner.search.budget import MIN_ROUNDS, Budget
 from tuner.search.folder import StudyFolder
 from tuner.search.proposer import Proposer, highest, judge
-from tuner.search.verdict import LEAST_SPREAD, beats, result_of
+from tuner.search.verdict import LEAST_SPREAD, Match, result_of
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +41,8 @@ class Ending:
             return None
         if not self._run_finals(rivals + baseline):
             return None
-        chosen, verdict = self._decide(rivals)
-        return result_of(self.study, chosen.number, verdict) if self._passes_check(chosen) else None
+        chosen, verdict, match = self._decide(rivals)
+        return result_of(self.study, chosen.number, verdict, match) if self._passes_check(chosen) else None
 
     def _baseline_runs(self) -> bool:
         failed = any(final.trial == 0 and final.status != "ok" for final in self.study.finals)
@@ -52,13 +52,13 @@ class Ending:
         return any(trial.number == 0 for trial in self.proposer.ranking())
 
     def _rivals(self) -> list[TrialRecord]:
-        """The winner, and any trial within its noise that is not just a worse mix of the same results."""
+        """The winner, and any close trial whose engine does other work, which one timing cannot rank."""
         ranked = self.proposer.ranking()
         tuned = [t for t in ranked if t.number and _seconds(t) <= _seconds(ranked[0]) * (1 + CLEAR)]
         distinct: dict[object, TrialRecord] = {}
         for trial in tuned:
             if _seconds(trial) <= _seconds(tuned[0]) * (1 + LEAST_SPREAD):
-                distinct.setdefault(self.space.inputs("gen", trial.knobs), trial)
+                distinct.setdefault(self.proposer.costs.generation(trial.knobs), trial)
         rivals = list(distinct.values())[: self.space.definition.settings.finalists]
         needed = self.budget.finals([*rivals, self.study.trials[0]], MIN_ROUNDS)
         return (
@@ -118,7 +118,7 @@ class Ending:
         )
         # Where the trials saw no such gain, more rounds would only chase the noise.
         foreseen = _seconds(contenders[0]) < _seconds(contenders[-1]) * (1 - CLEAR)
-        if foreseen and affordable and _drowned(running[0], running[-1]):
+        if foreseen and affordable and _drowned(self._match(numbers[0], numbers[-1])):
             return self._take_turns(running, running_order(numbers, 2 * rounds, passes=2 * rounds))
         return True
 
@@ -162,27 +162,33 @@ class Ending:
             self.proposer.evidence.learn_failure(self.study.trials[final.trial].knobs, final)
         self.folder.save()
 
-    def _decide(self, rivals: list[TrialRecord]) -> tuple[TrialRecord, Verdict]:
+    def _decide(self, rivals: list[TrialRecord]) -> tuple[TrialRecord, Verdict, Match | None]:
+        baseline = self.study.trials[0]
         if not rivals:
-            return self.study.trials[0], "keep"
-        finals = {final.trial: final for final in self.study.finals if final.status == "ok"}
+            return baseline, "keep", None
         winner = rivals[0]
         for rival in rivals[1:]:
-            if beats(finals[rival.number], finals[winner.number]):
+            if self._match(rival.number, winner.number).won:
                 winner = rival
         if not self._baseline_runs():
-            return winner, "no_baseline"
-        if beats(finals[winner.number], finals[0]):
-            return winner, "faster"
-        return (self.study.trials[0], "keep") if self._baseline_fits() else (winner, "baseline_unsafe")
+            return winner, "no_baseline", None
+        match = self._match(winner.number, 0)
+        if match.won:
+            return winner, "faster", match
+        return (baseline, "keep", match) if self._baseline_fits() else (winner, "baseline_unsafe", match)
+
+    def _match(self, new: int, old: int) -> Match:
+        finals = {final.trial: final for final in self.study.finals if final.status == "ok"}
+        works = {self.proposer.costs.generation(self.study.trials[number].knobs) for number in (new, old)}
+        return Match(finals[new], finals[old], pooled=len(works) == 1)
 
     def _config(self, number: int) -> Config:
         return self.space.config(self.study.trials[number].knobs)
 
 
-def _drowned(new: FinalRecord, old: FinalRecord) -> bool:
+def _drowned(match: Match) -> bool:
     """A large gain inside larger noise, which more rounds may settle."""
-    return new.seconds < old.seconds * (1 - CLEAR) and not beats(new, old)
+    return match.gain > 1 / (1 - CLEAR) and not match.won
 
 
 def _seconds(trial: TrialRecord) -> float:

@@ -29,6 +29,7 @@ class Measurement:
     knobs: Knobs
     result: PhaseResult
     fits: bool
+    doubtful: bool  # it ran with no headroom withheld, and would barely fit with it
 
 
 class Evidence:
@@ -50,10 +51,10 @@ class Evidence:
             if phase in trial.reused:
                 continue
             # Trial 0 ran with no headroom withheld, so finishing proves nothing.
-            roomy = trial.number > 0 or (result.need_gib or 0.0) <= self.limits.usable_gib
-            fits = roomy and result.retries <= MAX_RETRIES
+            unproven = 0.0 if trial.number else (result.need_gib or 0.0) / self.limits.usable_gib
+            fits = unproven <= 1 and result.retries <= MAX_RETRIES
             self.results[phase][self.space.inputs(phase, trial.knobs)] = Measurement(
-                trial.knobs, result, fits
+                trial.knobs, result, fits, doubtful=unproven > 1 - MARGIN
             )
             if result.need_gib is not None:
                 self.model.observe(config, phase, result.need_gib)
@@ -65,7 +66,7 @@ class Evidence:
             self._blame(trial.knobs, trial)
 
     def learn_failure(self, knobs: Knobs, failure: CheckRecord | FinalRecord) -> None:
-        """A config that passed its trial failed later. All that needs more in that phase goes with it."""
+        """A config that passed its trial failed later. All that needs as much in that phase goes with it."""
         if phase := self._blame(knobs, failure):
             self._unsafe[phase].append(knobs)
 
@@ -85,20 +86,20 @@ class Evidence:
         found = self.measurement(phase, knobs)
         if not found or found.result.gave_up or not self.possible(phase, knobs):
             return None
-        unsafe = any(self.need(phase, knobs) > self.need(phase, other) for other in self._unsafe[phase])
+        unsafe = any(self.need(phase, knobs) >= self.need(phase, other) for other in self._unsafe[phase])
         return None if unsafe else found.result
 
-    def engine_seconds(self, knobs: Knobs) -> float | None:
-        """Generation's time under these knobs' engine, from any layout."""
-        keys = self.space.owned("gen")
-        same = (m for m in self.results["gen"].values() if all(m.knobs[key] == knobs[key] for key in keys))
-        return next((found.result.seconds for found in same if found.fits), None)
+    def doubtful(self, phase: str, knobs: Knobs) -> bool:
+        """Whether this setting may well fail the worst-case check, so that any other is better."""
+        found = self.measurement(phase, knobs)
+        return found is not None and found.doubtful
 
     def best(self, phase: str, knobs: Knobs) -> Knobs | None:
         """These knobs with the phase's best setting among those measured under the rest of them."""
         owned = self.space.owned(phase)
         settings = (knobs | {key: m.knobs[key] for key in owned} for m in self.results[phase].values())
         timed = [(s, r) for s in settings if (r := self.known(phase, s)) and self.space.holds(phase, s)]
+        timed = [(s, r) for s, r in timed if not self.doubtful(phase, s)] or timed
         if not timed:
             return None
         fastest = min(result.seconds for _, result in timed)
@@ -143,7 +144,9 @@ class Evidence:
     def _ceiling(self, phase: str) -> float:
         """The largest predicted need worth a trial: after an OOM, halfway back to what has fitted."""
         failed = min((self.need(phase, knobs) for knobs in self._ooms[phase]), default=math.inf)
-        fitted = [self.need(phase, m.knobs) for m in self.results[phase].values() if m.fits]
+        fitted = [
+            self.need(phase, m.knobs) for m in self.results[phase].values() if m.fits and not m.doubtful
+        ]
         proven = max((need for need in fitted if need < failed), default=0.0)
         retreat = (proven + failed) / 2 if proven else failed * (1 - MARGIN * 2 ** len(self._ooms[phase]))
         return max(proven, min(retreat, self.limits.usable_gib * (1 - MARGIN)))

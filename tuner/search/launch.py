@@ -35,6 +35,8 @@ def launch(
     if study.result is None:
         raise RunError(f"{study.message}\nReport: {report}")
     lines = [f"  {key}: {study.job.value(key)} -> {value}" for key, value in study.result.changed.items()]
+    if study.result.pooled_generation:
+        lines.append("Generation does the same work under both, so both steps count it at one median.")
     if study.hardware.count > 1:
         lines.append(f"Ranks wait on communication for {study.result.best.wait_share:.0%} of a step.")
     log.info("%s", "\n".join([study.message, *lines, f"Report: {report}"]))

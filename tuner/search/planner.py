@@ -108,7 +108,8 @@ class Planner:
     def promising(self, incumbent: Combination) -> Knobs | None:
         """What should gain the most over the incumbent, if anything should."""
         here = self.plan(incumbent.knobs)
-        target = incumbent.seconds if here is None else self._expected_seconds(here, incumbent)
+        # A probe is expected to lose a little, which must not flatter the other layouts.
+        target = min(incumbent.seconds, self._expected_seconds(here or incumbent.knobs, incumbent))
         others = self._seen_layouts()
         may_open = len(others) < MAX_LAYOUTS
         if may_open:

@@ -72,7 +72,7 @@ class Proposer:
     def score(self, proposal: Proposal, outcome: Outcome) -> TrialRecord:
         measured = outcome.steps[0] if outcome.steps else {}
         known = measured | proposal.reused
-        if "gen" in measured and (seconds := self.evidence.engine_seconds(proposal.knobs)):
+        if "gen" in measured and (seconds := self._generation_seconds(proposal.knobs)):
             # Generation is the noisiest phase, and its noise must not choose between layouts.
             known["gen"] = known["gen"].model_copy(update={"seconds": seconds})
         phases = {phase: known[phase] for phase in self.space.phases if phase in known}
@@ -117,6 +117,11 @@ class Proposer:
             fitting, key=lambda t: (max(tie, t.step_seconds or 0), t.need_gib or 0, t.peak_gib or 0)
         )
 
+    def _generation_seconds(self, knobs: Knobs) -> float | None:
+        """From any layout, and any engine that does the same work."""
+        work, measured = self.costs.generation(knobs), self.evidence.results["gen"].values()
+        return next((m.result.seconds for m in measured if self.costs.generation(m.knobs) == work), None)
+
     def _toward_a_fit(self) -> Proposal | None:
         least = self.trials[0].status != "ok"
         if proposal := self._if_new(self.planner.first_fit(keep=least), "least change" if least else "model"):
@@ -128,11 +133,13 @@ class Proposer:
         return None
 
     def _refined(self, incumbent: Combination, *, selective: bool) -> Knobs | None:
-        """A new setting from TPE for each phase; if ``selective``, only one that might be the best."""
+        """A new setting from TPE for each phase; if ``selective``, only one that might shorten the step."""
         knobs, evidence, relative = incumbent.knobs, self.evidence, self.costs.relative
         new_engine = not selective and len(self.trials) % ENGINE_EVERY == 0
         for phase in self.planner.order:
             if not self.space.owned(phase) or (phase == "gen" and not new_engine):
+                continue
+            if selective and incumbent.phases[phase].seconds * CONTENDER < incumbent.seconds * TIE:
                 continue
             bound = relative(phase, knobs) * (1 + CONTENDER * (1 if selective else 3))
             for setting in suggestions(evidence, phase, knobs, (self.seed + len(self.trials)) % 2**32):

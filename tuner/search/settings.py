@@ -97,7 +97,7 @@ class Chooser:
         if self._misses(phase, best) >= MAX_MISSES:
             return None
         found = self.cheapest(phase, best, untested=True)
-        if found and self._promises(phase, found, best):
+        if found and (self._promises(phase, found, best) or self.evidence.doubtful(phase, best)):
             return found
         return self._other_recompute(phase, best) or next(self._probes(phase, best), None)
 

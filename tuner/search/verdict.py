@@ -13,27 +13,41 @@ LEAST_SPREAD = 0.01
 _STUDENT = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 6: 2.45, 8: 2.31, 12: 2.18, 20: 2.09, 60: 2.0}
 
 
-def compare(new: FinalRecord, old: FinalRecord) -> tuple[float, float]:
-    """How many times faster ``new`` is, by medians, and half the 95% interval around that."""
-    samples = [[math.log(repeat.seconds) for repeat in final.repeats] for final in (new, old)]
-    freedom = sum(len(sample) - 1 for sample in samples)
-    variance = sum(statistics.pvariance(sample) * len(sample) for sample in samples) / freedom
-    error = math.sqrt(variance * sum(1 / len(sample) for sample in samples))
-    student = _STUDENT[max(degrees for degrees in _STUDENT if degrees <= freedom)]
-    gain = old.seconds / new.seconds
-    return gain, gain * max(LEAST_SPREAD, student * error)
+class Match:
+    """Two configs' whole steps, side by side.
+
+    Generation is by far the noisiest phase. Where it is ``pooled``, because both engines do the same work,
+    every step counts it at one median: its noise can then neither hide a gain nor pass for one.
+    """
+
+    def __init__(self, new: FinalRecord, old: FinalRecord, *, pooled: bool) -> None:
+        self.new, self.old, self.pooled = new, old, pooled
+        level_error = 0.0
+        if pooled:
+            times = [repeat.phases["gen"].seconds for repeat in (*new.repeats, *old.repeats)]
+            self.new, self.old = (_levelled(final, statistics.median(times)) for final in (new, old))
+            # An error in that median moves both steps, and so their ratio a little.
+            lever = 1 / self.new.seconds - 1 / self.old.seconds
+            level_error = lever * statistics.stdev(times) / math.sqrt(len(times))
+        samples = [[math.log(repeat.seconds) for repeat in final.repeats] for final in (self.new, self.old)]
+        freedom = sum(len(sample) - 1 for sample in samples)
+        variance = sum(statistics.pvariance(sample) * len(sample) for sample in samples) / freedom
+        error = math.sqrt(variance * sum(1 / len(sample) for sample in samples) + level_error**2)
+        student = _STUDENT[max(degrees for degrees in _STUDENT if degrees <= freedom)]
+        #: How many times faster ``new`` is, by medians, and half the 95% interval around that.
+        self.gain = self.old.seconds / self.new.seconds
+        self.spread = self.gain * max(LEAST_SPREAD, student * error)
+
+    @property
+    def won(self) -> bool:
+        return self.gain - self.spread > 1
 
 
-def beats(new: FinalRecord, old: FinalRecord) -> bool:
-    gain, spread = compare(new, old)
-    return gain - spread > 1
-
-
-def result_of(study: StudyRecord, chosen: int, verdict: Verdict) -> Result:
+def result_of(study: StudyRecord, chosen: int, verdict: Verdict, match: Match | None) -> Result:
+    """``match`` is the best finalist's against the baseline."""
     finals = {final.trial: final for final in study.finals if final.status == "ok" and final.repeats}
-    rivals = sorted((final for final in finals.values() if final.trial), key=lambda final: final.seconds)
-    rival = finals.get(chosen) if chosen else next(iter(rivals), None)
-    gain, spread = compare(rival, finals[0]) if rival and 0 in finals else (None, None)
+    if match:
+        finals |= {final.trial: final for final in (match.new, match.old)}
     best, knobs = _measured(study, chosen, finals.get(chosen)), study.trials[chosen].knobs
     return Result(
         verdict=verdict,
@@ -41,8 +55,9 @@ def result_of(study: StudyRecord, chosen: int, verdict: Verdict) -> Result:
         changed={key: value for key, value in knobs.items() if value != study.job.value(key)},
         best=best,
         baseline=None if verdict == "no_baseline" else _measured(study, 0, finals.get(0)),
-        gain=gain,
-        spread=spread,
+        gain=match.gain if match else None,
+        spread=match.spread if match else None,
+        pooled_generation=match is not None and match.pooled,
         predicted_step_seconds=best.step_seconds,
         predicted_peak_gib={name: phase.peak_gib for name, phase in best.phases.items()},
         worst_case_need_gib=next(check.need_gib for check in study.checks if check.trial == chosen),
@@ -68,6 +83,14 @@ def in_words(study: StudyRecord, result: Result) -> str:
         f"Your settings do not run ({failure.status} in {failure.failed_phase}), so the gain has no "
         f"baseline. The tuned ones give {speed}."
     )
+
+
+def _levelled(final: FinalRecord, generation_seconds: float) -> FinalRecord:
+    levelled = final.model_copy(deep=True)
+    for repeat in levelled.repeats:
+        repeat.seconds += generation_seconds - repeat.phases["gen"].seconds
+        repeat.phases["gen"].seconds = generation_seconds
+    return levelled
 
 
 def _measured(study: StudyRecord, number: int, final: FinalRecord | None) -> Measured:

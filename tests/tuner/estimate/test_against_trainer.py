@@ -13,7 +13,7 @@ import pytest
 from trainer.config.load import load_job
 from trainer.config.roles import roles
 from trainer.models.shape import load_shape, presets
-from tuner.estimate.allowances import GIB
+from trainer.units import GIB
 from tuner.estimate.layout import Layout
 from tuner.estimate.memory import MemoryModel
 

@@ -6,8 +6,8 @@ from trainer.config.load import load_job
 from trainer.config.roles import phases, roles
 from trainer.config.rules import problems
 from trainer.models.shape import load_shape
+from trainer.units import GIB
 from tuner.estimate.advice import cheapest_fix
-from tuner.estimate.allowances import GIB
 from tuner.estimate.memory import MemoryModel
 
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "rollout"))

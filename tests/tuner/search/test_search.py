@@ -14,6 +14,7 @@ from tuner.space.knobs import KEYS
 from tuner.trials.protocol import Outcome
 
 LIMIT, SHARE = KEYS["update_actor", "limit"], KEYS["update_actor", "share"]
+UTILIZATION = KEYS["gen", "gpu_memory_utilization"]
 OOM = Outcome(status="oom", cause="CUDA out of memory.", failed_phase="update_actor")
 
 
@@ -113,7 +114,7 @@ def test_a_baseline_that_runs_out_of_memory_is_followed_by_the_least_change(tmp_
     study, _ = run(tmp_path, "grpo-7b", "rollout.gpu_memory_utilization=0.9")
     assert [trial.status for trial in study.trials[:2]] == ["oom", "ok"]
     changed = {key for key, value in study.trials[1].knobs.items() if value != study.job.value(key)}
-    assert changed == {KEYS["gen", "gpu_memory_utilization"]}
+    assert changed == {UTILIZATION}
     assert (study.result.verdict, study.result.gain, study.result.baseline) == ("no_baseline", None, None)
 
 
@@ -181,7 +182,7 @@ def test_a_gain_inside_the_noise_keeps_the_users_settings_after_checking_them(tm
 def test_settings_that_run_but_leave_no_headroom_are_not_kept(tmp_path):
     study, pool = run(
         tmp_path,
-        space=f"headroom: 35%\nknobs:\n  {KEYS['gen', 'gpu_memory_utilization']}: auto\n",
+        space=f"headroom: 35%\nknobs:\n  {UTILIZATION}: auto\n",
         card_gib=70.0,
     )
     assert study.trials[0].status == "ok"
@@ -300,6 +301,29 @@ def test_noise_in_generation_does_not_choose_the_layout(tmp_path):
     study = search(tmp_path, space, SimulatedPool(space, fault=lucky), trials=2)
     assert study.trials[1].knobs[parked]
     assert study.trials[1].step_seconds > study.trials[0].step_seconds
+
+
+def test_noise_in_generation_does_not_hide_a_gain_and_the_finals_keep_their_own_times(tmp_path):
+    study, pool = run(tmp_path, trials=2, gen_noise=0.2)
+    result, lengths = study.result, Lengths.typical(study.job)
+    true_gain = pool.step_seconds(study.job, lengths) / pool.step_seconds(study.best_config, lengths)
+    assert (result.verdict, result.pooled_generation) == ("faster", True)
+    assert abs(result.gain - true_gain) <= result.spread
+    assert result.gain == pytest.approx(result.best.throughput / result.baseline.throughput)
+    assert len({repeat.phases["gen"].seconds for final in study.finals for repeat in final.repeats}) == 4
+
+
+def test_a_gain_from_a_larger_cache_is_not_pooled_away(tmp_path):
+    space = f"knobs:\n  {UTILIZATION}: auto\n"
+    study, _ = run(tmp_path, "grpo-7b", f"{UTILIZATION}=0.22", space=space)
+    assert (study.result.verdict, study.result.pooled_generation) == ("faster", False)
+
+
+def test_a_setting_that_barely_fits_without_the_headroom_is_not_built_on(tmp_path):
+    study, pool = run(tmp_path, "ppo-1.5b", trials=2)
+    assert 0.98 < pool.needs(study.job)["gen"] / study.hardware.usable_gib < 1
+    assert study.result.changed[UTILIZATION] < 0.5
+    assert study.result.pooled_generation  # both caches hold the whole batch
 
 
 def test_the_same_error_in_every_trial_stops_the_search_and_a_fixed_job_starts_anew(tmp_path):
