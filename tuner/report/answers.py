@@ -106,7 +106,10 @@ def _certainty(study: StudyRecord, comparison: Comparison) -> tuple[str, str]:
     subject = (
         f"The best rival's {percent(result.gain - 1, '+')}" if result.verdict == "keep" else "The difference"
     )
-    return f"± {percent(result.spread)}", f"{subject} is {where} the noise, over {steps} each, run in turn."
+    detail = f"{subject} is {where} the noise, over {steps} each, run in turn."
+    if result.pooled_generation:
+        detail += " Generation does the same work in both, and counts at one median."
+    return f"± {percent(result.spread)}", detail
 
 
 def _margin(study: StudyRecord, comparison: Comparison) -> tuple[str, str, float | None]:

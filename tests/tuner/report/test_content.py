@@ -150,3 +150,10 @@ def test_the_command_writes_the_page_or_says_that_there_is_no_study(tmp_path):
     save_study(tmp_path, made.finished())
     subprocess.run(command, check=True)
     assert "22.9% more throughput" in (tmp_path / "report.html").read_text()
+
+
+def test_the_first_screen_says_when_generation_is_pooled():
+    study = made.STATES["faster"]()
+    for pooled in (False, True):
+        study.result.pooled_generation = pooled
+        assert ("one median" in answers(study, compare(study))[2].detail) == pooled
