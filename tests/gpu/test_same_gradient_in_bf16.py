@@ -41,6 +41,7 @@ CASES = {
     "parked": fsdp(param_offload=True, optimizer_offload=True),
     "offload policy": fsdp(offload_policy=True),
     "no reshard or sync": fsdp(reshard_after_forward=False, use_no_sync_for_gradient_accumulation=True),
+    "old log-probs from the update": under((A + "actor", "critic"), ppo_mini_batch_size=6),
     "qwen3": under(MODELS, path="qwen3") | model(gradient_checkpointing_share=0.5),
     "fp32": {"trainer.mixed_precision": "fp32"},
 }
@@ -85,7 +86,9 @@ def test_same_gradient(run, name):
         weights = {role: updates[0]["before"] for role, updates in record["updates"].items()}
         plain = PlainStep(config, record["sequences"], scores, weights, 0.0)
         for role, updates in record["updates"].items():
-            for update, rows in zip(updates, torch.arange(18).split(9), strict=True):
+            for update, rows in zip(
+                updates, torch.arange(18).split(3 * config.critic.ppo_mini_batch_size), strict=True
+            ):
                 expected = plain.gradients(role, update["before"], rows)
                 floor = torch.nn.utils.get_total_norm(expected.values()) / 30
                 errors += [
