@@ -11,10 +11,10 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from trainer.config.roles import phases, roles
+from trainer.config.roles import phases
+from trainer.config.rules import checked_shapes
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.models.shape import load_shape
 from tuner.estimate.memory import MemoryModel
 from tuner.records import StudyRecord, load_study
 
@@ -32,7 +32,7 @@ def measurements(study: StudyRecord) -> list[Trial]:
 
 def errors(study: StudyRecord) -> dict[str, list[tuple[float, float]]]:
     """For each measurement of each phase, the relative errors of the prior and of the corrected model."""
-    shapes = {name: load_shape(role.model) for name, role in roles(study.job).items()}
+    shapes = checked_shapes(study.job)
     card_gib, trials = study.hardware.card_gib or study.hardware.host_gib, measurements(study)
     found = defaultdict(list)
     for at, (config, needs) in enumerate(trials):

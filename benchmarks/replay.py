@@ -22,9 +22,9 @@ from pydantic import BaseModel
 
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths, Rehearsal
-from trainer.config.roles import BATCHING_KEYS, UPDATES, roles
+from trainer.config.roles import BATCHING_KEYS, UPDATES
+from trainer.config.rules import checked_shapes
 from trainer.config.schema import Config
-from trainer.models.shape import load_shape
 from trainer.rollout.settings import engine_settings
 from tuner.estimate.memory import MemoryModel
 from tuner.records import Hardware, Knobs, replace_file
@@ -59,7 +59,7 @@ class Table(BaseModel):
             choices[KEYS[phase, "limit"]] = grid
         for phase in UPDATES:
             choices |= {KEYS[phase, "checkpointing"]: (False, True), KEYS[phase, "share"]: (0.0, 1.0)}
-        shapes = {name: load_shape(role.model) for name, role in roles(self.job).items()}
+        shapes = checked_shapes(self.job)
         return Space(Definition("replay", choices=choices), Ranges(self.job, shapes, self.job.world_size > 1))
 
 

@@ -38,6 +38,7 @@ def setting(tokens: int, share: float | None) -> dict[str, Any]:
 
 
 EXAMPLE = setting(24000, 1.0)
+OFFLOADED = EXAMPLE | {A + "model.enable_activation_offload": True}
 FAST = {
     "qwen2-7b": {
         "12,288 tokens, no recompute": setting(12288, None),
@@ -111,9 +112,13 @@ def main(model: str) -> None:
     rehearsal = Rehearsal(random_weights=True, emulate=True)
     rank = Rank(base, rehearsal, Inputs.open(base, rehearsal), join(base, emulate=True), Events())
     lengths = Lengths(prompts=(work.PROMPT,) * count, responses=(work.RESPONSE,) * count)
-    work.report_versions("liger-kernel", "torch", "transformers")
+    work.report_versions(f"{model} tuner", "liger-kernel", "torch", "transformers")
 
-    for name, values in {"example": EXAMPLE, **FAST[model]}.items():
+    for name, values in {
+        "example": EXAMPLE,
+        "example, activations offloaded": OFFLOADED,
+        **FAST[model],
+    }.items():
         step = prepared(rank, base.with_values(values), lengths)
         if name == "example":
             work.report(f"{model} tuner log-prob", **work.timed(step.old_log_prob, repeats))

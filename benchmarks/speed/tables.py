@@ -14,7 +14,7 @@ KINDS = {
     "SwiGLU": ("swiglu",),
     "norms and rotary": ("rms_norm", "rope"),
     "the head's softmax": ("_statistics", "_gradient"),
-    "the optimizer": ("Adam", "LpNorm"),
+    "the optimizer": ("FusedOpti", "LpNorm", "lpnorm"),
     "FSDP2's copies in and out": ("chunk_cat", "split_with_sizes", "Copy", "Memcpy DtoD"),
     "other": ("",),
 }
@@ -34,9 +34,7 @@ def table(*rows: Sequence[object]) -> str:
 
 
 def render(results: Results) -> str:
-    parts = [
-        f"{each['card']}: {each['versions']}" for name, each in results.items() if name.startswith("versions")
-    ]
+    parts = []
     for model, ranks in MODELS.items():
         passes = {
             name.removeprefix(f"{model} "): each
@@ -50,6 +48,7 @@ def render(results: Results) -> str:
             ]
             parts += [
                 f"### {model}, rank 0 of {ranks}",
+                _versions(results, model),
                 table(("Pass", "Tokens/s", "Peak allocated GiB"), *rows),
             ]
             parts.append(table(("Measure", "Result"), *_ratios(passes)))
@@ -57,7 +56,13 @@ def render(results: Results) -> str:
             parts.append(
                 table((f"Kernel time at {passes['kernels']['setting']}", "Share"), *_kernels(passes))
             )
-    return "\n\n".join([*parts, "### The rest of a step", table(("Measure", "Result"), *_rest(results))])
+    parts += ["### The rest of a step", _versions(results, "step")]
+    return "\n\n".join([*parts, table(("Measure", "Result"), *_rest(results))])
+
+
+def _versions(results: Results, part: str) -> str:
+    found = (each for name, each in results.items() if name.startswith(f"versions {part}"))
+    return "\n".join(f"- {each['card']}: {each['versions']}" for each in found)
 
 
 def _ratios(passes: Results) -> Iterator[tuple[str, str]]:
@@ -95,15 +100,13 @@ def _rest(results: Results) -> Iterator[tuple[str, str]]:
     if step := results.get("whole step"):
         inside, bare = step["inside"], step["bare"]
         times = " against ".join(f"{median(each):.2f} s {spread(each)}" for each in (inside, bare))
+        pairs = [theirs / ours for ours, theirs in zip(inside, bare, strict=True)]
         yield (
-            "Generation inside a ppo-1.5b step ÷ bare vLLM",
-            f"{median(bare) / median(inside):.2f} ({times})",
+            f"Generation inside a ppo-1.5b step ÷ bare vLLM, over {len(pairs)} pairs",
+            f"{median(pairs):.2f} {spread(pairs)} ({times})",
         )
-        yield (
-            "Time in that step that belongs to no phase",
-            f"{median(step['outside']):.2%} {spread(step['outside'])}",
-        )
-        yield "One poll of NVML, of which there are 100 a second", f"{step['poll_seconds'] * 1e6:.0f} µs"
+        yield "Of that phase, the main thread is on a CPU for", f"{median(step['host_busy']):.0%}"
+        yield "Time in that step that belongs to no phase", f"{step['outside']:.2%}"
     if (one := results.get("host 1")) and (ten := results.get("host 10")):
         times = " against ".join(
             f"{median(e['seconds']) * 1e3:.0f} ms {spread(e['seconds'])}" for e in (ten, one)

@@ -98,7 +98,7 @@ def main(model: str, setting: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         AutoConfig.for_model(**fields, architectures=["Qwen2ForCausalLM"]).save_pretrained(folder)
         worker = start_worker(model, setting, folder)
-    work.report_versions("verl", "torch", "transformers", "liger-kernel")
+    work.report_versions(f"{model} verl", "verl", "torch", "transformers", "liger-kernel")
     batch, outputs = random_batch(fields["vocab_size"]), []
 
     def asking(**options: Any) -> Any:

@@ -1,68 +1,80 @@
 """Steps of ppo-1.5b: the time outside every phase, and generation beside vLLM's own ``LLM.generate``."""
 
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, cast
 
-from trainer.process import run_rank
-from trainer.telemetry.events import Events
+from trainer.process import prepare_process, run_rank
+
+prepare_process()
+
+from benchmarks.speed import work  # noqa: E402
+from trainer.config.load import load_job  # noqa: E402
+from trainer.config.rehearsal import Rehearsal  # noqa: E402
+from trainer.inputs import Inputs  # noqa: E402
+from trainer.metrics import step_metrics  # noqa: E402
+from trainer.parallel.startup import join  # noqa: E402
+from trainer.rank import Rank  # noqa: E402
+from trainer.rollout.vllm import VllmEngine, preload, sampling_parameters  # noqa: E402
+from trainer.step import Step  # noqa: E402
+from trainer.telemetry.events import Events  # noqa: E402
+from trainer.telemetry.sampler import Sampler  # noqa: E402
 
 JOB = Path(__file__).parents[1] / "jobs" / "ppo-1.5b.yaml"
-#: The baseline's share does not fit beside the models.
+#: The cache still holds every sequence, and the card has room for the parts that wait their turn.
 OVERRIDES = ["rollout.gpu_memory_utilization=0.3"]
 
 
-def main(events: Events) -> int:
-    from benchmarks.speed import work
-    from trainer.config.load import load_job
-    from trainer.config.rehearsal import Rehearsal
-    from trainer.inputs import Inputs
-    from trainer.metrics import step_metrics
-    from trainer.parallel.startup import join
-    from trainer.rank import Rank
-    from trainer.rollout.vllm import VllmEngine, preload, sampling_parameters
-    from trainer.step import Step
-
-    preload()
-    repeats, config, rehearsal = (
-        work.wait_for_turn(),
-        load_job(JOB, OVERRIDES).config,
-        Rehearsal(random_weights=True),
-    )
-    rank = Rank(config, rehearsal, Inputs.open(config, rehearsal), join(config), events)
-    engine, rollout = cast(VllmEngine, rank.engine), config.actor_rollout_ref.rollout
-    work.report_versions("vllm", "torch")
-
-    inside, outside = [], []
-    for _ in range(1 + repeats):
-        start = time.perf_counter()
-        step = Step(rank, 1)
-        step.run()
-        step_metrics(step, 1.0)
-        seconds = time.perf_counter() - start
-        inside.append(step.costs["gen"].seconds)
-        outside.append(1 - sum(cost.seconds for cost in step.costs.values()) / seconds)
-
+def time_in_no_phase(rank: Rank) -> float:
+    """As a share of a whole step."""
     start = time.perf_counter()
-    for _ in range(100):
-        rank.meter.sampler.poll(host=False)
-    polling = (time.perf_counter() - start) / 100
-    rank.close()  # bare vLLM runs with no sampler beside it
+    step = Step(rank, 1)
+    step.run()
+    step_metrics(step, 1.0)
+    return 1 - sum(cost.seconds for cost in step.costs.values()) / (time.perf_counter() - start)
 
-    requests = [step.generation.request(id) for id in range(step.generation.count)]
+
+def generate_inside(rank: Rank) -> dict[str, float]:
+    step = Step(rank, 1)
+    step.run_phase("update_weights")
+    start = time.thread_time()
+    seconds = step.run_phase("gen").seconds
+    return {"inside": seconds, "host_busy": (time.thread_time() - start) / seconds}
+
+
+def generate_bare(rank: Rank) -> dict[str, float]:
+    """On an engine that is awake already, with no sampler beside it."""
+    engine, rollout = cast(VllmEngine, rank.engine), rank.config.actor_rollout_ref.rollout
+    generation = Step(rank, 1).generation
+    requests = [generation.request(id) for id in range(generation.count)]
     prompts: list[Any] = [{"prompt_token_ids": request.prompt.tolist()} for request in requests]
+    parameters = [sampling_parameters(each, rollout, rollout.calculate_log_probs) for each in requests]
+    rank.meter.sampler.close()
     engine.load(rank.actor_weights())
-    engine.llm.wake_up(tags=["kv_cache"])
-    bare = []
-    for _ in range(repeats):
-        engine.llm.reset_prefix_cache()
-        start = time.perf_counter()
-        parameters = [
-            sampling_parameters(request, rollout, rollout.calculate_log_probs) for request in requests
-        ]
-        engine.llm.generate(prompts, parameters, use_tqdm=False)
-        bare.append(time.perf_counter() - start)
-    work.report("whole step", inside=inside[1:], bare=bare, outside=outside[1:], poll_seconds=polling)
+    engine.generate([], rollout, rollout, rank.meter.beat)  # wakes the cache
+    start = time.perf_counter()
+    engine.llm.generate(prompts, parameters, use_tqdm=False)
+    seconds = time.perf_counter() - start
+    engine.sleep()
+    rank.meter.sampler = Sampler(rank.meter.card)
+    return {"bare": seconds}
+
+
+def main(events: Events) -> int:
+    preload()
+    repeats = work.wait_for_turn()
+    config, rehearsal = load_job(JOB, OVERRIDES).config, Rehearsal(random_weights=True)
+    rank = Rank(config, rehearsal, Inputs.open(config, rehearsal), join(config), events)
+    work.report_versions("step", "vllm", "torch")
+
+    outside = [time_in_no_phase(rank) for _ in range(2)][-1]
+    figures = defaultdict(list)
+    for pair in range(2 * repeats):  # the host's speed drifts, so the two take turns to go first
+        for generate in (generate_inside, generate_bare)[:: (-1) ** pair]:
+            for name, figure in generate(rank).items():
+                figures[name].append(figure)
+    work.report("whole step", outside=outside, **figures)
     return 0
 
 

@@ -39,6 +39,6 @@ def report(name: str, **figures: Any) -> None:
     print(RESULT + json.dumps({"name": name, **figures}), flush=True)
 
 
-def report_versions(*packages: str) -> None:
+def report_versions(part: str, *packages: str) -> None:
     versions = ", ".join(f"{package} {version(package)}" for package in packages)
-    report(f"versions {packages[0]}", card=torch.cuda.get_device_name(), versions=versions)
+    report(f"versions {part}", card=torch.cuda.get_device_name(), versions=versions)
