@@ -12,8 +12,8 @@ import psutil
 import pynvml
 
 from trainer.errors import InputError
+from trainer.units import GIB
 
-GIB = 2**30
 HOST_LIMIT_VARIABLE = "TUNER_HOST_MEMORY_GIB"
 
 _OWN_CGROUPS = Path("/proc/self/cgroup")

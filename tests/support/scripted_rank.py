@@ -79,6 +79,9 @@ class Rank:
     def exit(self, code):
         os._exit(code)
 
+    def kill(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
     def crash(self):
         ctypes.CDLL(None).prctl(4, 0)  # no core file
         ctypes.string_at(0)
@@ -87,6 +90,12 @@ class Rank:
         for _ in range(megabytes // 10):
             self.kept.append(b"x" * 10 * 2**20)
             time.sleep(0.005)
+
+    def suspend_job(self, seconds):
+        """As a scheduler does: the launcher stands still, and so does this rank."""
+        os.kill(os.getppid(), signal.SIGSTOP)
+        time.sleep(seconds)
+        os.kill(os.getppid(), signal.SIGCONT)
 
     def touch(self, path):
         Path(path).touch()

@@ -4,9 +4,9 @@ import pytest
 
 from tests.support import nvml
 from trainer.errors import InputError
+from trainer.units import GIB
 from tuner import hardware
 
-GIB = 2**30
 UUIDS = ["GPU-aa11", "GPU-aa22", "GPU-cc33"]
 
 

@@ -12,6 +12,7 @@ import psutil
 from pydantic import BaseModel
 
 from trainer.config.schema import Config
+from trainer.units import GIB
 from tuner import hardware
 from tuner.trials.ranks import Event, RankGroup
 
@@ -71,7 +72,7 @@ class Watch:
         self._last_line: dict[int, str] = {}
         now = time.monotonic()
         self._progress = dict.fromkeys(group.processes, now)
-        self._busy_at = self._counted_at = self._checked_at = now
+        self._busy_at = self._counted_at = self._checked_at = self._watched_since = now
         self._failed_at = float("inf")
         self._families = group.families()
         self._cpu_seconds = 0.0
@@ -93,11 +94,14 @@ class Watch:
         events = self._group.poll(_POLL_SECONDS)
         for event in events:
             self._note(event)
-        if time.monotonic() >= self._checked_at + _POLL_SECONDS:  # events can come far more often
-            self._checked_at = time.monotonic()
+        now = time.monotonic()
+        if now > self._checked_at + self._limit / 2:  # the job was suspended, which is no hang
+            self._watched_since = now
+        if now >= self._checked_at + _POLL_SECONDS:  # events can come far more often
+            self._checked_at = now
             self._take_census()
             self._check_host_memory()
-            self._check_progress()
+            self._check_progress(now)
         first = first_cause(self._failures)
         for event in events:
             if event["event"] == "output" and (first is None or first.rank in (None, event["rank"])):
@@ -165,9 +169,8 @@ class Watch:
             held = f"the ranks held {sum(sizes):.1f} GiB of this node's {self._host_gib:.1f}"
             self._fail_group("host_oom", f"stopped before host memory ran out: {held}")
 
-    def _check_progress(self) -> None:
-        now = time.monotonic()
-        silent = now - max(self._progress.values())
+    def _check_progress(self, now: float) -> None:
+        silent = now - max(self._watched_since, *self._progress.values())
         # On GPUs a rank that waits for a lost peer spins, so there a busy core proves nothing during a step.
         computing_counts = self._on_cpu or self.starting or "save_checkpoint" in self.phases.values()
         busy = computing_counts and now - self._busy_at < self._limit
@@ -177,7 +180,7 @@ class Watch:
 
 def _resident_gib(process: psutil.Process) -> float:
     try:
-        return process.memory_info().rss / hardware.GIB
+        return process.memory_info().rss / GIB
     except psutil.Error:
         return 0.0
 

@@ -73,7 +73,7 @@ def test_several_nodes_are_pointed_to_torchrun(run):
         run([], **{"trainer.nnodes": 2})
 
 
-def launch(tmp_path, actions):
+def launch(tmp_path, actions, **variables):
     program = f"""
 from tests.support.scripted_rank import COMMAND
 from tests.support.trials import job
@@ -81,7 +81,7 @@ from trainer.config.rehearsal import Rehearsal
 from tuner.run.supervisor import train
 train(job({actions}), Rehearsal(), COMMAND)
 """
-    return Python(["-c", program], tmp_path / "log")
+    return Python(["-c", program], tmp_path / "log", **variables)
 
 
 @pytest.mark.parametrize("first", [signal.SIGINT, signal.SIGTERM])
@@ -105,6 +105,15 @@ def test_a_second_ctrl_c_stops_at_once(tmp_path):
         assert launcher.wait() == 1
     assert "Stopped at once" in launcher.output
     assert not any(map(alive, pids(launcher.log)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("pause", "status"), [("suspend_job", 0), ("sleep", 1)])
+def test_a_silent_run_has_hung_unless_it_was_suspended(tmp_path, pause, status):
+    actions = [["beat", "gen"], ["crawl", 2, "beat"], [pause, 5], ["sleep", 0.2]]
+    with launch(tmp_path, actions, TUNER_HANG_SECONDS="2") as launcher:
+        assert launcher.wait() == status, launcher.output
+    assert ("The run hung in gen" in launcher.output) == bool(status)
 
 
 def test_a_run_that_is_still_starting_has_nothing_to_save(tmp_path):

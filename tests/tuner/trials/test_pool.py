@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import signal
@@ -169,6 +170,11 @@ def test_a_trial_is_stopped_short_of_the_containers_limit(pool, log, monkeypatch
     outcome = pool.run(request([["allocate", 300], FOREVER], ranks=1), log)
     assert outcome.status == "host_oom"
     assert "of this node's 0.5" in outcome.cause
+
+
+def test_a_rank_that_the_kernel_killed_first_is_a_host_oom_too(pool, log, monkeypatch):
+    monkeypatch.setattr("tuner.trials.watch._kernel_kills", itertools.count().__next__)
+    assert pool.run(request([["kill"]], ranks=1), log).status == "host_oom"
 
 
 def test_ranks_meet_in_a_file_on_loopback_from_any_folder(pool, log, tmp_path, monkeypatch):
