@@ -7,15 +7,13 @@ from trainer.config.keys import MODEL, ROLLOUT
 from trainer.config.roles import BATCHING_KEYS, PHASE_ROLE, UPDATES, RoleName, phases, roles
 from trainer.config.rules import ROLE_SECTIONS
 from trainer.config.schema import Config
-from trainer.telemetry.events import SHARE_TOO_SMALL
+from trainer.telemetry.events import SHARE_TAKEN, SHARE_TOO_SMALL
 
 Changes = dict[str, Any]
 
 _ENGINE_PHASES = ("gen", "update_weights", "testing")
 _SHARE = f"{ROLLOUT}.gpu_memory_utilization"
 _SHARE_STEP, _LEAST_SHARE, _MOST_SHARE = 0.1, 0.3, 0.9
-#: vLLM's words when its share is not free, and when the share cannot hold the weights and one sequence.
-_SHARE_TAKEN = "less than desired gpu memory utilization"
 
 
 def step_down(config: Config, phase: str, message: str) -> Changes | None:
@@ -31,7 +29,7 @@ def _rungs(config: Config, phase: str, message: str) -> Iterator[Changes]:
     if any(sign in message for sign in SHARE_TOO_SMALL):
         yield {_SHARE: max(share, min(round(share + _SHARE_STEP, 2), _MOST_SHARE))}
         return
-    if phase in _ENGINE_PHASES or _SHARE_TAKEN in message:
+    if phase in _ENGINE_PHASES or "gpu_memory_utilization" in message or SHARE_TAKEN in message:
         yield _smaller_engine(config, phase)
     role = PHASE_ROLE.get(phase)
     if phase in BATCHING_KEYS and phase in phases(config) and role in roles(config):

@@ -75,4 +75,5 @@ def test_the_transformers_engine_runs_fewer_sequences_at_once():
 
 def test_the_engines_start_says_which_way_its_share_must_go():
     assert step_down(JOB, "start", "Free memory is less than desired GPU memory utilization") == {SHARE: 0.4}
+    assert step_down(JOB, "start", "CUDA out of memory. Lower `gpu_memory_utilization`.") == {SHARE: 0.4}
     assert step_down(JOB, "start", "No available memory for the cache blocks.") == {SHARE: 0.6}
