@@ -1,6 +1,7 @@
 """A full run: resume, then step, validate, log and save until the last step."""
 
 import logging
+import math
 import signal
 import time
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -63,7 +64,8 @@ class Run:
             log.info("Resuming after step %d, from %s.", read_manifest(checkpoint).step, checkpoint)
         if self.saves and not self.config.trainer.val_only:
             _check_models_stay(self.config, self.folder.superseded(checkpoint))
-            _check_space(self.config, inputs, self.folder)
+            what = "a checkpoint" if self.config.trainer.save_freq > 0 else "the trained model"
+            self.folder.check_space(_save_bytes(self.config, inputs), what)
         return checkpoint
 
     def _only_validate(self) -> None:
@@ -76,6 +78,9 @@ class Run:
     def _run_steps(self) -> bool:
         if self.folder and (saves := self.folder.superseded(self.checkpoint)):
             self.folder.set_aside(saves if self.saves else [])
+        if self.folder and self.saves and (every := self.config.trainer.save_freq) > 0:
+            coming = math.ceil(self.rank.total_steps / every) - self.done // every
+            self.folder.warn_if_it_will_fill(_save_bytes(self.config, self.rank.inputs), coming)
         with self._loggers(self.done) as loggers:
             first = self.config.trainer.val_before_train and not self.done
             before = self._validate("val-before") if first else {}
@@ -145,14 +150,12 @@ def _check_models_stay(config: Config, leaving: list[Path]) -> None:
             )
 
 
-def _check_space(config: Config, inputs: Inputs, folder: RunFolder) -> None:
+def _save_bytes(config: Config, inputs: Inputs) -> int:
+    """The exported actor and, in a checkpoint, each learner's weights and two moments in fp32."""
     actor = inputs.sources["actor"].shape.parameters()
     critic = inputs.sources["critic"].shape.parameters(False) if "critic" in inputs.sources else 0
     exported = actor * compute_dtype(config).itemsize
-    if config.trainer.save_freq > 0:  # weights and two moments, in fp32
-        folder.check_space(12 * (actor + critic) + exported, "a checkpoint")
-    else:
-        folder.check_space(exported, "the trained model")
+    return exported + (12 * (actor + critic) if config.trainer.save_freq > 0 else 0)
 
 
 def _due(step: int, every: int) -> bool:

@@ -208,7 +208,7 @@ def test_another_model_data_set_and_algorithm_are_refused(job, unbroken, tmp_pat
     data = make_parquet(tmp_path / "train.parquet", 20)
     changes = [f"{A}model.path={other}", f"data.train_files={data}", "algorithm.adv_estimator=grpo"]
     printed = train(job, out, *changes, status=2)
-    for difference in ("actor's model", "data.train_files", "algorithm.adv_estimator"):
+    for difference in ("actor.weights", "data.train_files", "algorithm.adv_estimator"):
         assert difference in printed
     assert "Traceback" not in printed
     assert metrics(out) == metrics(unbroken)

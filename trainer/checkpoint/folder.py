@@ -12,10 +12,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
+from trainer.units import GIB
 
 log = logging.getLogger(__name__)
 
@@ -45,15 +46,17 @@ class Manifest(BaseModel):
 def read_manifest(checkpoint: Path) -> Manifest:
     file = checkpoint / MANIFEST
     try:
-        fields = json.loads(file.read_text())
+        fields = json.loads(file.read_bytes())
         if (version := fields["format_version"]) > FORMAT_VERSION:
             raise InputError(
                 f"The checkpoint {checkpoint} has format version {version}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade tuner."
             )
         return Manifest.model_validate(fields)
-    except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
-        raise InputError(f"Cannot read the checkpoint's {file}: {error}") from error
+    except OSError as error:
+        raise InputError(f"Cannot read the checkpoint's {file}: {error.strerror}.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{file} is damaged. Move its folder away to resume from the one before.") from error
 
 
 @contextmanager
@@ -110,8 +113,19 @@ class RunFolder:
     def check_space(self, needed: int, what: str) -> None:
         if (free := shutil.disk_usage(self.path).free) < needed:
             raise RunError(
-                f"{self.path} has {free / 2**30:.3g} GiB free; {what} needs {needed / 2**30:.3g} GiB. "
+                f"{self.path} has {free / GIB:.3g} GiB free; {what} needs {needed / GIB:.3g} GiB. "
                 "Free some space, or choose another trainer.default_local_dir."
+            )
+
+    def warn_if_it_will_fill(self, size: int, saves: int) -> None:
+        """Only a warning, because the user may clear checkpoints away as the run goes on."""
+        if keep := self._settings.max_actor_ckpt_to_keep:  # the oldest goes only once the newest is whole
+            saves = min(saves, keep + 1 - len(self._checkpoints()))
+        if (free := shutil.disk_usage(self.path).free) < size * saves:
+            log.warning(
+                f"Warning: {self.path} has {free / GIB:.3g} GiB free, and this run's checkpoints will need "
+                f"{size * saves / GIB:.3g}. It will stop when the disk is full. Free some space, or see "
+                "trainer.save_freq and trainer.max_actor_ckpt_to_keep."
             )
 
     def newest_step(self) -> int:
@@ -144,23 +158,18 @@ class RunFolder:
         with writing(final):
             if manifest:
                 (partial / MANIFEST).write_text(manifest.model_dump_json(indent=1))
+                (partial / LATEST).write_text(str(manifest.step))  # now, so that only two renames remain
             for entry in [*partial.rglob("*"), partial]:
                 _flush(entry)
             partial.rename(final)
             if manifest:
-                self._point_to(manifest.step)
+                (final / LATEST).replace(self.path / LATEST)
             _flush(self.path)
             if manifest and (keep := self._settings.max_actor_ckpt_to_keep):
                 for step in self._checkpoints()[:-keep]:
                     # Renamed first, so that half a checkpoint never has a good name.
                     shutil.rmtree(self._at(step).rename(self._at(step).with_suffix(".partial")))
         return final
-
-    def _point_to(self, step: int) -> None:
-        pointer = self.path / f"{LATEST}.new"
-        pointer.write_text(str(step))
-        _flush(pointer)
-        pointer.replace(self.path / LATEST)
 
     def _at(self, step: int) -> Path:
         return self.path / f"global_step_{step}"

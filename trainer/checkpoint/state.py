@@ -1,7 +1,6 @@
 """A run's state, to and from sharded checkpoints that any number of ranks can read."""
 
 import dataclasses
-import json
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -42,14 +41,14 @@ SAME_JOB = (
 
 
 def identity(config: Config, rehearsal: Rehearsal, inputs: Inputs) -> dict[str, Any]:
-    """Models and data count by their content, so that they may move."""
+    """Models and data count by their content, so that they may move. The keys are part of the format."""
     fields = {key: config.value(key) for key in SAME_JOB}
-    fields["the data (data.train_files)"] = inputs.prompts.fingerprint
+    fields["data.train_files"] = inputs.prompts.fingerprint
     for name, source in inputs.sources.items():
-        fields[f"the {name}'s model"] = source.files.fingerprint() if source.files else "random weights"
-        fields[f"the {name}'s shape"] = list(dataclasses.astuple(source.shape))
-    fields["emulated ranks or forced lengths"] = rehearsal.emulate or rehearsal.lengths is not None
-    return json.loads(json.dumps(fields))
+        fields[f"{name}.weights"] = source.files.fingerprint() if source.files else "random"
+        fields |= {f"{name}.shape.{key}": value for key, value in dataclasses.asdict(source.shape).items()}
+    fields["rehearsal.emulate_or_lengths"] = rehearsal.emulate or rehearsal.lengths is not None
+    return fields
 
 
 def save(rank: Rank, folder: RunFolder | None, step: int, job: dict[str, Any] | None) -> Path | None:
@@ -92,7 +91,10 @@ def load(rank: Rank, checkpoint: Path) -> int:
                 role.weights.changed()
                 role.state.changed()
         except OSError as error:
-            raise InputError(f"Cannot read the checkpoint {checkpoint / name}: {error}") from error
+            raise InputError(
+                f"Cannot read the checkpoint {checkpoint / name}: {error}\n"
+                f"If it is damaged, move {checkpoint} away to resume from the one before."
+            ) from error
         progress = manifest.progress[name]
         optimizer.steps = progress.optimizer_steps
         role.rounds, role.skipped = progress.rounds, progress.skipped

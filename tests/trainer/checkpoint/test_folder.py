@@ -1,9 +1,12 @@
 """Which checkpoints a run's folder resumes, keeps and sets aside."""
 
+import shutil
+
 import pytest
 
 from trainer.checkpoint.folder import LATEST, Manifest, RunFolder
 from trainer.config.schema import Config
+from trainer.errors import InputError
 
 
 @pytest.fixture
@@ -39,6 +42,25 @@ def test_resuming_the_latest_checkpoint_moves_nothing(open_folder, tmp_path):
     assert begin(open_folder()) == tmp_path / "global_step_10"
     assert steps_in(tmp_path) == [2, 10]
     assert not list(tmp_path.glob("previous_*"))
+
+
+def test_a_second_run_in_the_folder_is_refused(open_folder):
+    first = open_folder()
+    with pytest.raises(InputError, match="Another run uses"):
+        open_folder()
+    del first
+    open_folder()
+
+
+@pytest.mark.parametrize(
+    ("keep", "held", "coming", "warns"),
+    [(None, 0, 2, False), (None, 0, 3, True), (1, 0, 9, False), (2, 0, 9, True), (2, 1, 9, False)],
+)
+def test_a_disk_that_holds_two_more_checkpoints(open_folder, tmp_path, caplog, keep, held, coming, warns):
+    folder = open_folder(max_actor_ckpt_to_keep=keep)
+    save(folder, *range(1, held + 1))
+    folder.warn_if_it_will_fill(int(shutil.disk_usage(tmp_path).free / 2.5), coming)
+    assert ("will stop when the disk is full" in caplog.text) == warns
 
 
 def test_a_finished_runs_model_outlives_every_rerun(open_folder, tmp_path):

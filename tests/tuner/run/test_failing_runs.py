@@ -75,6 +75,23 @@ def test_bad_input_ends_the_run_before_it_begins(tiny_job, tmp_path, change, nam
 
 
 @slow
+def test_a_models_own_code_runs_only_when_asked_for(tiny_job, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    model, mark = make_model(tmp_path / "model"), tmp_path / "ran"
+    (model / "own.py").write_text(f"open({str(mark)!r}, 'w').close()\nraise ValueError('enough')")
+    for name, classes in (
+        ("config.json", {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}),
+        ("tokenizer_config.json", {"AutoTokenizer": ["own.Tokenizer", "own.Tokenizer"]}),
+    ):
+        (model / name).write_text(json.dumps(json.loads((model / name).read_text()) | {"auto_map": classes}))
+    arguments = (tiny_job, tmp_path / "run", "--model", model, "trainer.total_training_steps=1")
+    train(*arguments)
+    assert not mark.exists()
+    train(*arguments, "actor_rollout_ref.model.trust_remote_code=true", status=2)
+    assert mark.exists()
+
+
+@slow
 def test_a_read_only_folder_is_a_clear_error(tiny_job, tmp_path):
     (out := tmp_path / "run").mkdir(mode=0o555)
     with start(tiny_job, out, python=("-c", UNPRIVILEGED)) as run:

@@ -104,11 +104,13 @@ def test_a_run_broken_in_every_way_ends_bit_for_bit_where_an_unbroken_one_does(t
 @pytest.mark.slow
 def test_a_full_disk_is_a_clear_error_and_the_earlier_checkpoint_resumes(tiny_job, tmp_path):
     out = tmp_path / "run"
-    with start(tiny_job, out, *TWO_RANKS) as run:
+    endless = (f"trainer.total_training_steps={10**10}", "trainer.max_actor_ckpt_to_keep=null")
+    with start(tiny_job, out, *TWO_RANKS, *endless) as run:
         run.until(lambda: saved_step(out))
         for rank in ranks(run):  # the kernel now refuses to let a file grow to a checkpoint's size
             rank.rlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
         assert run.wait() == 1
+    assert "will stop when the disk is full" in run.output
     assert f"Cannot write to {out}" in run.output.splitlines()[-1]
     assert "Traceback" not in run.output
     assert not list(out.glob("*.partial"))
@@ -123,7 +125,19 @@ def test_the_sample_checkpoint_resumes(tmp_path):
     out = shutil.copytree(SAMPLE, tmp_path / "run")
     output = train(out / "job.yaml", out, "--weights", "random", "trainer.total_training_steps=2")
     assert "Resuming after step 1" in output
-    assert read_manifest(out / "global_step_2").progress["critic"].optimizer_steps == 2
+    old, new = (read_manifest(out / f"global_step_{step}") for step in (1, 2))
+    assert new.progress["critic"].optimizer_steps == 2
+    assert old.identity.items() <= new.identity.items()  # a renamed key would no longer be compared
+
+
+@pytest.mark.slow
+def test_a_cut_checkpoint_is_named_and_left_alone(tmp_path):
+    out = shutil.copytree(SAMPLE, tmp_path / "run")
+    os.truncate(shard := out / "global_step_1/critic/__0_0.distcp", 1000)
+    output = train(out / "job.yaml", out, "--weights", "random", "trainer.total_training_steps=2", status=2)
+    assert f"Cannot read the checkpoint {shard.parent}" in output
+    assert "Traceback" not in output
+    assert saved_step(out) == 1
 
 
 def test_a_checkpoint_of_a_newer_version_is_refused(tmp_path):
