@@ -18,7 +18,7 @@ from tuner.trials.ranks import Event, RankGroup
 
 HANG_VARIABLE = "TUNER_HANG_SECONDS"
 _HANG_SECONDS = 300.0
-_BUSY_PATIENCE = 10  # times the limit, for ranks that compute without reporting progress
+_BUSY_PATIENCE = 10  # times the limit, for ranks that compute or save without reporting progress
 _BUSY_CORES = 0.05
 _POLL_SECONDS = 0.05
 _CENSUS_SECONDS = 1.0
@@ -172,9 +172,9 @@ class Watch:
     def _check_progress(self, now: float) -> None:
         silent = now - max(self._watched_since, *self._progress.values())
         # On GPUs a rank that waits for a lost peer spins, so there a busy core proves nothing during a step.
-        computing_counts = self._on_cpu or self.starting or "save_checkpoint" in self.phases.values()
-        busy = computing_counts and now - self._busy_at < self._limit
-        if silent > self._limit * (_BUSY_PATIENCE if busy else 1):
+        computing = (self._on_cpu or self.starting) and now - self._busy_at < self._limit
+        saving = "save_checkpoint" in self.phases.values()  # a slow disk leaves the cores idle
+        if silent > self._limit * (_BUSY_PATIENCE if computing or saving else 1):
             self._fail_group("timeout", f"no progress for {silent:.0f} s ({HANG_VARIABLE} sets the limit)")
 
 

@@ -141,12 +141,13 @@ def test_a_hang_is_lack_of_progress(pool, log, monkeypatch):
     [
         ("cuda", [["crawl", 2, "spin"]], "ok"),
         ("cpu", [["beat", "gen"], ["crawl", 2, "spin"]], "ok"),
+        ("cuda", [["beat", "save_checkpoint"], ["sleep", 2]], "ok"),
         ("cuda", [["beat", "gen"], ["crawl", 600, "spin"]], "timeout"),
         ("cuda", [["crawl", 600, "spin"]], "timeout"),
         ("cuda", [FOREVER], "timeout"),
     ],
 )
-def test_computing_earns_patience_unless_it_may_be_a_spinning_collective(
+def test_saving_and_computing_earn_patience_but_a_spinning_collective_does_not(
     pool, log, monkeypatch, device, actions, status
 ):
     pool.run(request(ranks=1, device=device), log)
