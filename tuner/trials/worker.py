@@ -1,7 +1,6 @@
 """One rank of the search's workers: reads requests on stdin, and answers in events."""
 
 import sys
-import time
 
 from trainer.process import run_rank
 from trainer.telemetry.events import Events
@@ -20,7 +19,7 @@ def main(events: Events) -> int:
         preload()
     rank: Rank | None = None
     for line in sys.stdin:
-        start, request = time.perf_counter(), Request.model_validate_json(line)
+        request = Request.model_validate_json(line)
         events.beat("start")
         config, rehearsal = request.config, request.rehearsal
         if rank is None:
@@ -30,7 +29,7 @@ def main(events: Events) -> int:
         else:
             rank.meter.withhold(0.0)
             rank.configure(config)
-        events.send("ready", seconds=time.perf_counter() - start)
+        events.send("ready")
         bench.serve(request)
         events.send("done")
     return 0

@@ -13,7 +13,7 @@ from tuner.trials import cards, node
 from tuner.trials.pool import WorkerPool
 from tuner.trials.ranks import RankGroup
 
-READY = ["send", "ready", {"seconds": 0}]
+READY = ["send", "ready", {}]
 OOM = ["fail", "oom", "CUDA out of memory"]
 OURS, THEIRS = 4_000_001, 4_000_002  # as the host numbers them, which a container cannot look up
 
