@@ -1,4 +1,4 @@
-"""The fullest micro-batch that a config allows: rows of the maximum length, as many as the pass has."""
+"""The fullest micro-batch that a config allows: the most tokens, and among those the most keys."""
 
 import math
 from dataclasses import dataclass
@@ -48,10 +48,15 @@ def _fill(
         joins = len(rows) % group > 0
         new_prompt = 0 if joins else min(prompt, cap - tokens)
         predicted = min(response, cap - tokens - new_prompt + 1)
+        if group > 1:  # each row copies its prompt's keys, so the most are in as many short rows as fit
+            prompts_to_come = math.ceil(held / group) - math.ceil(len(rows) / group)
+            spare = (cap - tokens - prompts_to_come * prompt) / (held - len(rows))
+            predicted = min(predicted, 1 + max(1, math.ceil(spare)))
         tokens += new_prompt + predicted - 1
         # A shared prompt is a segment of its own, and again the start of each response's keys.
         keys += new_prompt + predicted - 1 + (prompt if group > 1 else 0)
         outputs += predicted
         rows.append((prompt if joins else new_prompt, predicted))
     more_follow = len(rows) < held or tokens >= cap
-    return MicroBatch(tokens, keys, outputs, prompt + response, more_follow, cells, tuple(rows))
+    longest = max(map(sum, rows)) if group > 1 else prompt + response
+    return MicroBatch(tokens, keys, outputs, longest, more_follow, cells, tuple(rows))
