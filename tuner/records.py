@@ -78,7 +78,7 @@ class TrialRecord(BaseModel):
     failed_phase: str | None = None
     seconds: float = 0.0  # wall time
     start_seconds: float = 0.0  # of ``seconds``: starting workers and building models
-    origin: str = ""  # what proposed it: baseline, least change, model, tpe, grid or combined
+    origin: str = ""  # what proposed it: baseline, least change, leanest, model, tpe, grid or combined
     phases: dict[str, PhaseResult] = {}  # at the job's real batch; after a failure, those that ended
     reused: list[str] = []  # of ``phases``: measured by an earlier trial with the same inputs
     predicted_gib: dict[str, float] = {}  # the memory model's need for each phase, before the trial
@@ -135,7 +135,7 @@ class Measured(BaseModel):
     repeats: int  # whole steps behind these medians; 0: they are a trial's scaled figures
     peak_gib: float | None = None
     need_gib: float | None = None
-    wait_share: float = 0.0  # of the step: waiting on communication
+    wait_share: float = 0.0  # of the step: waiting for other ranks, outside FSDP2, Ulysses and vLLM
 
 
 class Result(BaseModel):
@@ -191,7 +191,8 @@ class StudyRecord(Summary):
         return max(fitting, key=lambda trial: trial.throughput or 0.0, default=None)
 
 
-def load_study(folder: Path) -> StudyRecord:
+def load_study(folder: str | Path) -> StudyRecord:
+    folder = Path(folder)
     if not (folder / SUMMARY_FILE).is_file():
         raise InputError(f"{folder} is not a study: it has no {SUMMARY_FILE}.")
     fields = _read(folder / SUMMARY_FILE)

@@ -2,6 +2,9 @@
 
 from trainer.units import GIB
 
+#: The share of a card that is kept free by default, for fragmentation and for other processes.
+HEADROOM = 0.05
+
 #: The CUDA context, the kernels loaded into it, and the workspaces of cuBLAS and NCCL.
 CUDA_RUNTIME = 1.3 * GIB
 #: What vLLM keeps outside its pool, asleep or awake: input buffers and its own kernels.

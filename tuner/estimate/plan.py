@@ -4,15 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
-from trainer.config.roles import roles
-from trainer.config.rules import shape_problems
+from trainer.config.rules import checked_shapes
 from trainer.config.schema import Config
-from trainer.errors import InputError
-from trainer.models.shape import load_shape
 from tuner.estimate.advice import cheapest_fix
+from tuner.estimate.allowances import HEADROOM
 from tuner.estimate.memory import MemoryModel, PhaseMemory
-
-HEADROOM = 0.05
 
 
 @dataclass(frozen=True)
@@ -40,10 +36,7 @@ class Plan:
 
     @classmethod
     def of(cls, config: Config, machine: Machine) -> Self:
-        shapes = {name: load_shape(role.model) for name, role in roles(config).items()}
-        if found := shape_problems(config, shapes):
-            raise InputError("\n".join(found))
-        model, usable = MemoryModel(shapes, machine.card_gib), machine.usable_gib
+        model, usable = MemoryModel(checked_shapes(config), machine.card_gib), machine.usable_gib
         phases, host, host_limit = model.phases(config), model.host_gib(config), machine.host_gib or math.inf
         name, peak = _fullest(phases)
         obstacles = [f"{name} needs {peak.need_gib:.1f} GiB ({peak.moment})."] * (peak.need_gib > usable)

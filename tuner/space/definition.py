@@ -14,6 +14,7 @@ from trainer.config.schema import Config, Section
 from trainer.config.spellings import current_name
 from trainer.errors import InputError
 from trainer.yamlfile import read_yaml
+from tuner.estimate.allowances import HEADROOM
 from tuner.records import Value
 from tuner.space.knobs import KNOBS
 
@@ -31,7 +32,7 @@ Choice = Literal["auto", "keep"] | Range | tuple[Value, ...]
 
 
 class Settings(Section):
-    headroom: float | str = "5%"  # a share of the card, or GiB
+    headroom: float | str = f"{HEADROOM:.0%}"  # a share of the card, or GiB
     response_length: LogNormal | None = None
     finalists: int = Field(2, ge=1, le=8)
     rounds: int = Field(3, ge=2, le=100)
