@@ -3,6 +3,7 @@
 import math
 import re
 import statistics
+from collections.abc import Iterable
 
 from trainer.config.rehearsal import Lengths
 from trainer.errors import InputError
@@ -43,16 +44,21 @@ class Budget:
         """What a trial may take: all but the shortest ending, and the restarts that it may add to that."""
         best = self._study.best_trial
         engines = {self._engine(knobs) for knobs in ({}, best.knobs if best else {})}
-        # If it wins with an engine of its own, the finals restart twice. If it fails, they do so once.
-        restarts = 2 if best and len(engines) == 1 and self._engine(proposal.knobs) not in engines else 1
+        # If it wins with an engine of its own, the finals restart twice.
+        if best and len(engines) == 1 and self._engine(proposal.knobs) not in engines:
+            restarts = 2
+        else:  # if it fails they restart once, but there are none until a tuned config has run
+            restarts = 1 if best and best.number else 0
         return self.left - self.ending(MIN_ROUNDS) - restarts * self._start
 
     def trial(self, proposal: Proposal | None = None) -> float:
         ran = [t.seconds - t.start_seconds for t in self._study.trials if len(t.phases) > len(t.reused)]
         seconds = statistics.median(ran) if ran else 0.0
-        if proposal and self._bench.needs_start(self._study.job.with_values(proposal.knobs)):
-            seconds += self._start
-        return seconds
+        if proposal is None:
+            return seconds
+        if len(ran) == 1 and (best := self._study.best_trial):  # that one ran every phase, and in the cold
+            seconds = _timed(best, proposal.to_measure)
+        return seconds + self._start * self._bench.needs_start(self._study.job.with_values(proposal.knobs))
 
     def ending(self, rounds: int) -> float:
         """The check and the finals, for the best trial so far."""
@@ -63,18 +69,17 @@ class Budget:
         return self.check(best) + self.finals([best, baseline] if baseline.status == "ok" else [best], rounds)
 
     def check(self, trial: TrialRecord) -> float:
+        """A whole trial's work at the maximum lengths, and a generation more for validation."""
         worst = Lengths.maximum(self._study.job).tokens / self._study.method.tokens
-        step = trial.step_seconds or 0.0
-        # With few micro-batches, a trial's warm-ups make it longer than a step, and so they do a check.
-        whole_trials = [
-            t.seconds - t.start_seconds for t in self._study.trials if not t.reused and t.throughput
-        ]
-        return self._start + max(step, min(whole_trials, default=0.0)) * worst + step  # validation and saving
+        whole = [t for t in self._study.trials if not t.reused and t.throughput]
+        # Warm-ups are at the maximum lengths already.
+        warm_ups = min((t.seconds - t.start_seconds - _timed(t, t.phases) for t in whole), default=0.0)
+        return self._start + max(0.0, warm_ups) + _timed(trial, trial.phases) * worst + _timed(trial, ["gen"])
 
     def finals(self, contenders: list[TrialRecord], rounds: int) -> float:
-        engines = {self._engine(trial.knobs) for trial in contenders}
-        steps = sum(trial.step_seconds or 0.0 for trial in contenders) * (rounds + 0.5)  # with warm-ups
-        return steps + 2 * (len(engines) - 1) * self._start
+        restarts = 2 * (len({self._engine(trial.knobs) for trial in contenders}) - 1)
+        steps = sum(trial.step_seconds or 0.0 for trial in contenders)
+        return steps * (rounds + 0.5 * bool(restarts)) + restarts * self._start  # new workers warm up
 
     def _engine(self, knobs: Knobs) -> object:
         return engine_settings(self._study.job.with_values(knobs))
@@ -82,3 +87,8 @@ class Budget:
     @property
     def _start(self) -> float:
         return self._bench.start_seconds or max((t.start_seconds for t in self._study.trials), default=0.0)
+
+
+def _timed(trial: TrialRecord, phases: Iterable[str]) -> float:
+    """What the samples of these phases took, before they were scaled to the batch."""
+    return sum(trial.phases[phase].seconds * trial.phases[phase].share for phase in phases)

@@ -118,8 +118,9 @@ class Search:
             log.info("Every setting of the space that may fit has been measured.")
         runs = proposal and trials and proposal.to_measure
         if proposal and runs and self.budget.trial(proposal) > self.budget.allowance(proposal):
-            log.info("The rest of the budget is kept for the worst-case check and the finals.")
-            return proposer.combined()
+            proposal = proposer.combined()
+            if proposal is None:
+                log.info("The rest of the budget is kept for the worst-case check and the finals.")
         return proposal
 
     def _run_trial(self, proposer: Proposer, proposal: Proposal) -> TrialRecord:

@@ -38,7 +38,10 @@ def launch(
     if study.result.pooled_generation:
         lines.append("Generation does the same work under both, so both steps count it at one median.")
     if study.hardware.count > 1:
-        lines.append(f"Ranks wait on communication for {study.result.best.wait_share:.0%} of a step.")
+        lines.append(
+            f"Ranks wait for each other for {study.result.best.wait_share:.0%} of a step, "
+            "not counting the collectives inside FSDP2, Ulysses and vLLM."
+        )
     log.info("%s", "\n".join([study.message, *lines, f"Report: {report}"]))
     log.info("Train with: tuner train %s", path / BEST_FILE)
 

@@ -16,8 +16,6 @@ from tuner.trials.protocol import PhaseResult
 
 #: How many layouts a search opens by itself once something fits. Each costs a whole step.
 MAX_LAYOUTS = 4
-#: The share of a step spent waiting for other ranks from which hybrid sharding is worth a trial.
-NOTABLE_WAIT = 0.03
 
 
 @dataclass(frozen=True)
@@ -134,11 +132,10 @@ class Planner:
         return [plan for plan in plans if plan is not None and self.untested(plan)]
 
     def _hybrid_sharding(self, incumbent: Combination) -> Knobs | None:
-        waiting = sum(result.wait_seconds for result in incumbent.phases.values()) / incumbent.seconds
         smaller = next(layouts.smaller_shard_groups(self.space, incumbent.knobs), None)
-        if smaller is None or (waiting < NOTABLE_WAIT and self.space.job.trainer.nnodes == 1):
+        if smaller is None or self.evidence.tested("adv", smaller):
             return None
-        return None if self.evidence.tested("adv", smaller) else self.plan(smaller, keep=True)
+        return self.plan(smaller, keep=True)
 
     def _has_room(self, knobs: Knobs) -> bool:
         """One look at the memory model, which spares most layouts a search of their settings."""
