@@ -27,7 +27,7 @@ SAMPLE_TOKENS = {"cuda": 32768, "cpu": 2048}
 STARTS_COLD = {"cuda": True, "cpu": False}
 WARM_UP_TOKENS = 4  # of each response
 RESULTS = {"old_log_prob": "old_log_probs", "ref": "ref_log_probs", "values": "values"}
-MEMORY = ("peak_gib", "need_gib", "allocated_gib", "reserved_gib", "host_gib")
+MEMORY = ("peak_gib", "need_gib", "allocated_gib", "reserved_gib", "retries", "host_gib")
 
 
 class Bench:
@@ -66,15 +66,14 @@ class Bench:
                 self._pass_over(step, phase)
                 continue
             share = min(1.0, sampled / (step.lengths.tokens * self._epochs(phase))) if step.lengths else 1.0
-            cold = STARTS_COLD[world.device.type] and phase not in self._timed
-            self._timed.add(phase)
-            warm_up = self._warm_up(step, phase, Sample(world, share) if cold else None)
+            warm_up = self._warm_up(step, phase, Sample(world, share) if self._first_run(phase) else None)
             sample = Sample(world, share, request.give_up_after.get(phase))
             self._report(0, phase, step.run_phase(phase, sample), sample, warm_up)
 
     def _steps(self, request: Request) -> None:
         step = self._step()
         self._warm_engine(step)
+        self._run_cold_phases(step)
         for phase in reversed(phases(self._rank.config)):  # an update warms its model's forward pass too
             role = self._rank.roles.get(PHASE_ROLE[phase]) if phase in BATCHING_KEYS else None
             if role and role not in self._warm_roles:
@@ -115,6 +114,22 @@ class Bench:
     def _epochs(self, phase: str) -> int:
         role = self._rank.roles.get(PHASE_ROLE[phase]) if phase.startswith("update_") else None
         return role.config.learner.ppo_epochs if role and role.config.learner else 1
+
+    def _first_run(self, phase: str) -> bool:
+        """Whether the phase is about to run slowly, for being new to this process."""
+        cold = STARTS_COLD[self._rank.world.device.type] and phase not in self._timed
+        self._timed.add(phase)
+        return cold
+
+    def _run_cold_phases(self, step: Step) -> None:
+        order = phases(self._rank.config)
+        cold = [phase for phase in order if phase in BATCHING_KEYS and self._first_run(phase)]
+        for phase in order if cold else ():
+            if phase in cold and (role := self._rank.roles.get(PHASE_ROLE[phase])):
+                step.run_phase(phase, Sample(self._rank.world, 0.0))
+                self._warm_roles.add(role)
+            else:
+                self._pass_over(step, phase)
 
     def _warm_engine(self, step: Step) -> None:
         """The first requests compile the sampler's kernels."""

@@ -62,10 +62,11 @@ def test_a_frozen_rank_a_killed_rank_and_an_oom_each_cost_one_trial(job, tmp_pat
         assert not any(alive(worker.pid) for worker in last)
 
 
-def test_a_process_that_starts_cold_runs_each_pass_untimed_once(job, tmp_path):
+@pytest.mark.parametrize(("kind", "first"), [("trial", [2, 2, 2, 1]), ("steps", [2, 1, 2, 1])])
+def test_a_process_that_starts_cold_runs_each_pass_untimed_once(job, tmp_path, kind, first):
     parked = ["actor.fsdp_config.param_offload=true", "critic.fsdp.optimizer_offload=true"]
     config = load_job(job, [*parked, "algorithm.use_kl_in_reward=true"], visible_gpus=0).config
-    trial = Request(kind="trial", config=config, rehearsal=Rehearsal(lengths=Lengths.typical(config)))
+    trial = Request(kind=kind, config=config, rehearsal=Rehearsal(lengths=Lengths.typical(config)))
     runs = []
     with WorkerPool([sys.executable, "-c", COLD_WORKER]) as pool:
         for log in (tmp_path / "first", tmp_path / "second"):
@@ -74,7 +75,7 @@ def test_a_process_that_starts_cold_runs_each_pass_untimed_once(job, tmp_path):
             runs.append(
                 [log.read_text().count(f"<{name}>") for name in ("ref", "adv", "update_actor", "gen")]
             )
-    assert runs == [[2, 2, 2, 1], [1, 1, 1, 1]]
+    assert runs == [first, [1, 1, 1, 1]]
 
 
 def test_the_same_search_command_on_two_nodes(job, tmp_path):
