@@ -67,10 +67,10 @@ def test_nothing_waits_for_the_card(seen):
 
 
 def test_token_counts_share_their_kernels(seen):
-    """Triton keeps a variant for a size that is 1, for a multiple of 16, and for the rest."""
+    """Triton keeps a variant for size 1, for multiples of 16 and for the rest; rotary has two directions."""
     print(seen)
     assert seen["counts"] >= 10
-    assert 1 <= max(seen["kernels"].values()) <= 3
+    assert 1 <= max(seen["kernels"].values()) <= 6
 
 
 if __name__ == "__main__":
