@@ -25,7 +25,7 @@ from tuner.trials.pool import WorkerPool
 from tuner.trials.protocol import Outcome, Request
 
 FILE = "reference.json"
-STAGES = ("search", "rehearsal", "longest", "baselines")
+STAGES = ("search", "rehearsal", "baselines", "longest")
 A = "actor_rollout_ref."
 CHECKLIST: Knobs = {
     A + "actor.fsdp_config.offload_policy": True,
