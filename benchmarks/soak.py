@@ -38,6 +38,7 @@ SMALL_JOB = [
     "actor_rollout_ref.model.path=smollm2-135m",
     "+actor_rollout_ref.model.override_config={num_hidden_layers:1,vocab_size:2048}",
     *("data.train_batch_size=4", "data.max_prompt_length=32", "data.max_response_length=8"),
+    "rollout.gpu_memory_utilization=0.03",  # for one layer, half a card would be millions of cache blocks
 ]
 #: The knobs that the trials cycle through. The last shards the critic anew, coming and going.
 KNOBS: list[dict[str, Any]] = [
