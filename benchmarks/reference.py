@@ -124,7 +124,9 @@ def column(study: StudyRecord, figures: Reference) -> Iterator[tuple[str, str]]:
     yield "Search", f"{study.seconds / 60:.1f} min, {len(study.trials)} trials"
     yield "Tokens/s a GPU", f"{result.best.throughput:,.0f}"
     if result.gain is not None:
-        yield "÷ hand-tuned", f"{result.gain:.2f} ± {result.spread:.2f}"
+        yield "÷ hand-tuned", f"{result.gain:.3f} ± {result.spread:.3f}"
+        clock = {final.trial: final.seconds for final in study.finals if final.status == "ok"}
+        yield "The same with each step's own generation time", f"{clock[0] / clock[result.best.trial]:.3f}"
     elif figures.offloaded:
         running = [count for count, outcome in figures.offloaded.items() if outcome.status == "ok"]
         least = min(running or figures.offloaded)

@@ -7,6 +7,7 @@ from pathlib import Path
 import plotly.graph_objects as go
 import pytest
 
+from benchmarks.reference import table
 from tests.support import report_studies as made
 from tuner.records import load_study, save_study
 from tuner.report import series
@@ -14,7 +15,7 @@ from tuner.report.answers import answers, headline
 from tuner.report.comparison import compare, groups
 from tuner.report.page import render
 
-PUBLISHED = Path(__file__).parents[3] / "reports" / "published"
+MEASURED = Path(__file__).parent / "measured"  # studies from an H200
 
 
 def savings(study):
@@ -93,7 +94,7 @@ def test_the_keys_that_batch_one_pass_are_one_change():
 
 
 def test_a_limit_that_was_lowered_to_make_room_gets_no_credit_of_its_own():
-    study = load_study(PUBLISHED / "qwen2-7b-four-trials")
+    study = load_study(MEASURED / "lowered-limit")
     group = savings(study)[frozenset([made.TOKENS, made.SHARE])]
     before, after = (side.phases["update_actor"] for side in (study.result.baseline, study.result.best))
     assert group.saved == pytest.approx(before.seconds - after.seconds)
@@ -103,10 +104,19 @@ def test_a_limit_that_was_lowered_to_make_room_gets_no_credit_of_its_own():
 
 
 def test_with_no_baseline_the_knob_that_lets_the_job_run_comes_first():
-    study = load_study(PUBLISHED / "ppo-1.5b-six-trials")
+    study = load_study(MEASURED / "no-baseline")
     assert next(iter(savings(study))) == {made.ENGINE}
     assert series.knob_curves(study)[0].never_fitted == [0.6]
     assert render(study).count("Lets the job run.") == 1
+
+
+def test_the_published_studies_give_their_pages_and_the_manuals_table():
+    root = Path(__file__).parents[3]
+    folders = sorted(file.parent for file in root.glob("reports/published/*/summary.json"))
+    for folder in folders:
+        study = load_study(folder)
+        assert f"{study.result.best.throughput:,.0f}" in render(study)
+    assert table(folders) in (root / "docs/performance.md").read_text()
 
 
 def test_the_pareto_front_is_the_undominated_trials():

@@ -47,7 +47,7 @@ actor_rollout_ref:
     entropy_coeff: 0.0
     entropy_checkpointing: false
     entropy_from_logits_with_chunking: false
-    entropy_from_logits_chunk_size: 2048
+    entropy_from_logits_chunk_size: 4096
     use_kl_loss: false
     kl_loss_coef: 0.001
     kl_loss_type: low_var_kl
@@ -110,7 +110,7 @@ actor_rollout_ref:
     ulysses_sequence_parallel_size: 1
     entropy_from_logits_chunk_size: 2048
     fsdp_config:
-      param_offload: false
+      param_offload: true
       optimizer_offload: false
       offload_policy: false
       reshard_after_forward: true
@@ -124,7 +124,7 @@ critic:
   ppo_mini_batch_size: 256
   ppo_micro_batch_size_per_gpu: null
   use_dynamic_bsz: true
-  ppo_max_token_len_per_gpu: 16384
+  ppo_max_token_len_per_gpu: 20480
   ppo_epochs: 1
   shuffle: false
   data_loader_seed: 42
@@ -143,7 +143,7 @@ critic:
     override_config: {}
     use_remove_padding: true
     enable_gradient_checkpointing: true
-    gradient_checkpointing_share: 0.0
+    gradient_checkpointing_share: 0.25
     enable_activation_offload: false
     use_liger: true
     use_fused_kernels: true
@@ -215,13 +215,13 @@ trainer:
   mixed_precision: bf16
   seed: 42
   total_epochs: 30
-  total_training_steps: 100
+  total_training_steps: null
   critic_warmup: 0
   balance_batch: true
   offload_prefetch: true
   project_name: tuner
-  experiment_name: run
-  default_local_dir: checkpoints/tuner/run
+  experiment_name: ppo-7b
+  default_local_dir: checkpoints/tuner/ppo-7b
   logger:
   - console
   val_before_train: true

@@ -47,7 +47,7 @@ actor_rollout_ref:
     entropy_coeff: 0.0
     entropy_checkpointing: false
     entropy_from_logits_with_chunking: false
-    entropy_from_logits_chunk_size: 4096
+    entropy_from_logits_chunk_size: 2048
     use_kl_loss: false
     kl_loss_coef: 0.001
     kl_loss_type: low_var_kl
@@ -76,7 +76,7 @@ actor_rollout_ref:
   rollout:
     log_prob_micro_batch_size_per_gpu: null
     log_prob_use_dynamic_bsz: true
-    log_prob_max_token_len_per_gpu: 131072
+    log_prob_max_token_len_per_gpu: 98304
     do_sample: true
     temperature: 1.0
     top_k: -1
@@ -105,10 +105,10 @@ actor_rollout_ref:
   ref:
     log_prob_micro_batch_size_per_gpu: null
     log_prob_use_dynamic_bsz: true
-    log_prob_max_token_len_per_gpu: 131072
+    log_prob_max_token_len_per_gpu: 98304
     strategy: fsdp2
     ulysses_sequence_parallel_size: 1
-    entropy_from_logits_chunk_size: 4096
+    entropy_from_logits_chunk_size: 2048
     fsdp_config:
       param_offload: true
       optimizer_offload: false
@@ -124,7 +124,7 @@ critic:
   ppo_mini_batch_size: 64
   ppo_micro_batch_size_per_gpu: null
   use_dynamic_bsz: true
-  ppo_max_token_len_per_gpu: 24576
+  ppo_max_token_len_per_gpu: 16384
   ppo_epochs: 1
   shuffle: false
   data_loader_seed: 42
@@ -142,8 +142,8 @@ critic:
     custom_chat_template: null
     override_config: {}
     use_remove_padding: true
-    enable_gradient_checkpointing: true
-    gradient_checkpointing_share: 0.0
+    enable_gradient_checkpointing: false
+    gradient_checkpointing_share: 1.0
     enable_activation_offload: false
     use_liger: true
     use_fused_kernels: true
