@@ -114,7 +114,9 @@ class _Job:
         """Of one rank that computes on a GPU."""
         updates = [(phase, name) for phase in UPDATES if (name := self._role(phase))]
         pool = host.pinned_pool(
-            (self.layouts[name], fullest(self.config, phase, self.roles[name])) for phase, name in updates
+            (self.layouts[name], batch)
+            for phase, name in updates
+            for batch in fullest(self.config, phase, self.roles[name])
         )
         return self._process() + sum(map(host.offloaded, self.layouts.values())) + pool
 
@@ -132,6 +134,9 @@ class _Job:
         if phase == "gen":
             return (self.engine.generating(),)
         if phase in BATCHING_KEYS and (name := self._role(phase)):
-            batch = fullest(self.config, phase, self.roles[name])
-            return passes.moments(self.layouts[name], batch, update=phase in UPDATES)
+            return tuple(
+                moment
+                for batch in fullest(self.config, phase, self.roles[name])
+                for moment in passes.moments(self.layouts[name], batch, update=phase in UPDATES)
+            )
         return (Moment("throughout"),)

@@ -1,8 +1,8 @@
-"""The fullest micro-batch that a config allows: the most tokens, and among those the most keys."""
+"""The fullest micro-batches that a config allows."""
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from trainer.config.roles import UPDATES, Batching, RoleConfig, batching
 from trainer.config.schema import Config
@@ -21,7 +21,8 @@ class MicroBatch:
     rows: tuple[tuple[int, int], ...]  # the length of each one's prompt and response
 
 
-def fullest(config: Config, phase: str, role: RoleConfig) -> MicroBatch:
+def fullest(config: Config, phase: str, role: RoleConfig) -> list[MicroBatch]:
+    """The one with the longest rows; and where prompts are shared, also the one with the most keys."""
     prompt, response = config.data.max_prompt_length, config.data.max_response_length
     if phase == "reward":
         prompt, response = config.reward.reward_model.max_length or config.max_sequence_length, 1
@@ -31,12 +32,22 @@ def fullest(config: Config, phase: str, role: RoleConfig) -> MicroBatch:
     packed = role.model.use_remove_padding
     group = n if packed and role.model.share_prompts else 1
     cells = math.ceil(batch * n / ranks) * role.ulysses * response
-    return _fill(batching(config, phase), prompt, response, held, group, packed, cells)
+    fill = partial(_fill, batching(config, phase), prompt, response, held, group, packed, cells)
+    long, short = fill(short=False), fill(short=group > 1)
+    return [long, short] if short.keys > long.keys else [long]
 
 
 @lru_cache(maxsize=4096)
 def _fill(
-    limit: Batching, prompt: int, response: int, held: int, group: int, packed: bool, cells: int
+    limit: Batching,
+    prompt: int,
+    response: int,
+    held: int,
+    group: int,
+    packed: bool,
+    cells: int,
+    *,
+    short: bool,
 ) -> MicroBatch:
     """Take up to ``held`` rows, each ``group`` of which shares a prompt. Packing cuts the last to fit."""
     cap = limit.max_tokens or held * (prompt + response)
@@ -48,7 +59,7 @@ def _fill(
         joins = len(rows) % group > 0
         new_prompt = 0 if joins else min(prompt, cap - tokens)
         predicted = min(response, cap - tokens - new_prompt + 1)
-        if group > 1:  # each row copies its prompt's keys, so the most are in as many short rows as fit
+        if short:  # each row copies its prompt's keys, so the most are in as many short rows as fit
             prompts_to_come = math.ceil(held / group) - math.ceil(len(rows) / group)
             spare = (cap - tokens - prompts_to_come * prompt) / (held - len(rows))
             predicted = min(predicted, 1 + max(1, math.ceil(spare)))
@@ -58,5 +69,5 @@ def _fill(
         outputs += predicted
         rows.append((prompt if joins else new_prompt, predicted))
     more_follow = len(rows) < held or tokens >= cap
-    longest = max(map(sum, rows)) if group > 1 else prompt + response
+    longest = max(map(sum, rows)) if short else prompt + response
     return MicroBatch(tokens, keys, outputs, longest, more_follow, cells, tuple(rows))

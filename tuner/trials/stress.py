@@ -1,4 +1,4 @@
-"""The fullest micro-batch that a config allows, run once: a trial's warm-up, and its memory's worst case."""
+"""The fullest micro-batches that a config allows, run once: a trial's warm-up, and its worst case."""
 
 import math
 
@@ -11,14 +11,18 @@ from trainer.data.micro_batches import MicroBatch
 from trainer.passes import Pass
 from trainer.role import Role
 from trainer.step import Step
-from tuner.estimate.micro_batch import fullest
+from tuner.estimate import micro_batch
 
 
 def stress(step: Step, phase: str) -> None:
     """Leaves the weights as they were."""
-    role, limit = step.rank.roles[PHASE_ROLE[phase]], batching(step.config, phase)
-    full = fullest(step.config, phase, role.config)
-    batch = _random_batch(step, role, full.rows)
+    role = step.rank.roles[PHASE_ROLE[phase]]
+    for full in micro_batch.fullest(step.config, phase, role.config):
+        _run(step, phase, role, full)
+
+
+def _run(step: Step, phase: str, role: Role, full: micro_batch.MicroBatch) -> None:
+    batch, limit = _random_batch(step, role, full.rows), batching(step.config, phase)
     if phase not in UPDATES:
         Pass(role, batch, limit).infer()
         return
