@@ -107,6 +107,8 @@ def _rest(results: Results) -> Iterator[tuple[str, str]]:
         )
         yield "Of that phase, the main thread is on a CPU for", f"{median(step['host_busy']):.0%}"
         yield "Time in that step that belongs to no phase", f"{step['outside']:.2%}"
+    if poll := results.get("poll"):
+        yield "One poll of NVML, of which there are up to 100 a second", f"{poll['seconds'] * 1e6:.0f} µs"
     if (one := results.get("host 1")) and (ten := results.get("host 10")):
         times = " against ".join(
             f"{median(e['seconds']) * 1e3:.0f} ms {spread(e['seconds'])}" for e in (ten, one)

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from pathlib import Path
+from timeit import timeit
 from typing import Any, cast
 
 from trainer.process import prepare_process, run_rank
@@ -69,6 +70,7 @@ def main(events: Events) -> int:
     work.report_versions("step", "vllm", "torch")
 
     outside = [time_in_no_phase(rank) for _ in range(2)][-1]
+    work.report("poll", seconds=timeit(lambda: rank.meter.sampler.poll(host=False), number=100) / 100)
     figures = defaultdict(list)
     for pair in range(2 * repeats):  # the host's speed drifts, so the two take turns to go first
         for generate in (generate_inside, generate_bare)[:: (-1) ** pair]:
