@@ -6,7 +6,16 @@ It runs in a process of its own, because vLLM patches torch and never gives its 
 import sys
 from pathlib import Path
 
+import psutil
+
 from trainer.process import run_rank
+
+
+def unlink_own_segments():
+    """vLLM's CPU build gives them a fixed name, so one that is left behind stops the next run."""
+    for mapping in psutil.Process().memory_maps():
+        if "-cpushm_" in mapping.path:
+            Path(mapping.path).unlink(missing_ok=True)
 
 
 def main(events):
@@ -26,6 +35,7 @@ def main(events):
     config = Config.model_validate_json(Path(sys.argv[1]).read_text())
     world = join(config)
     rank = Rank(config, Rehearsal(), Inputs.open(config, Rehearsal()), world, events)
+    unlink_own_segments()
     engine, rollout, seen = rank.engine, config.actor_rollout_ref.rollout, {}
     source = np.random.default_rng(0)
     # Long enough to fill blocks of the prefix cache, and to need several chunks of prefill
