@@ -75,8 +75,7 @@ class Bench:
         self._warm_engine(step)
         self._run_cold_phases(step)
         for phase in reversed(phases(self._rank.config)):  # an update warms its model's forward pass too
-            role = self._rank.roles.get(PHASE_ROLE[phase]) if phase in BATCHING_KEYS else None
-            if role and role not in self._warm_roles:
+            if (role := self._role(phase)) and role not in self._warm_roles:
                 self._warm_up(step, phase)
         for role in self._rank.roles.values():
             role.park(keep_weights=role.config.name == "actor")
@@ -115,6 +114,10 @@ class Bench:
         role = self._rank.roles.get(PHASE_ROLE[phase]) if phase.startswith("update_") else None
         return role.config.learner.ppo_epochs if role and role.config.learner else 1
 
+    def _role(self, phase: str) -> Role | None:
+        """The model that the phase runs over the batch, if it runs one."""
+        return self._rank.roles.get(PHASE_ROLE[phase]) if phase in BATCHING_KEYS else None
+
     def _first_run(self, phase: str) -> bool:
         """Whether the phase is about to run slowly, for being new to this process."""
         cold = STARTS_COLD[self._rank.world.device.type] and phase not in self._timed
@@ -123,11 +126,11 @@ class Bench:
 
     def _run_cold_phases(self, step: Step) -> None:
         order = phases(self._rank.config)
-        cold = [phase for phase in order if phase in BATCHING_KEYS and self._first_run(phase)]
+        cold = {phase: role for phase in order if (role := self._role(phase)) and self._first_run(phase)}
         for phase in order if cold else ():
-            if phase in cold and (role := self._rank.roles.get(PHASE_ROLE[phase])):
+            if phase in cold:
                 step.run_phase(phase, Sample(self._rank.world, 0.0))
-                self._warm_roles.add(role)
+                self._warm_roles.add(cold[phase])
             else:
                 self._pass_over(step, phase)
 
@@ -152,9 +155,9 @@ class Bench:
         """Run the phase on the ``untimed`` sample, if there is one, and then its fullest micro-batch."""
         if untimed and phase == "adv":
             step.run_phase(phase)
-        if phase not in BATCHING_KEYS or PHASE_ROLE[phase] not in self._rank.roles:
+        rank, role = self._rank, self._role(phase)
+        if role is None:
             return None
-        rank, role = self._rank, self._rank.roles[PHASE_ROLE[phase]]
         was_parked = role.weights.parked
         if untimed:
             step.run_phase(phase, untimed)
