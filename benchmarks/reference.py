@@ -17,6 +17,7 @@ from statistics import median
 
 from pydantic import BaseModel
 
+from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.config.schema import Config
@@ -26,18 +27,17 @@ from tuner.trials.protocol import Outcome, Request
 
 FILE = "reference.json"
 STAGES = ("search", "rehearsal", "baselines", "longest")
-A = "actor_rollout_ref."
 CHECKLIST: Knobs = {
-    A + "actor.fsdp_config.offload_policy": True,
-    A + "model.enable_activation_offload": True,
-    A + "rollout.gpu_memory_utilization": 0.6,
+    f"{ACTOR}.fsdp_config.offload_policy": True,
+    f"{MODEL}.enable_activation_offload": True,
+    f"{ROLLOUT}.gpu_memory_utilization": 0.6,
 }
 #: What a hand-tuned baseline that runs out of memory is given, in this order
 OFFLOADS = (
     "critic.fsdp.optimizer_offload",
-    A + "actor.fsdp_config.optimizer_offload",
+    f"{ACTOR}.fsdp_config.optimizer_offload",
     "critic.fsdp.param_offload",
-    A + "actor.fsdp_config.param_offload",
+    f"{ACTOR}.fsdp_config.param_offload",
 )
 REHEARSED_STEPS, BASELINE_STEPS = 3, 2
 
