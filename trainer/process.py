@@ -36,7 +36,8 @@ def prepare_process() -> None:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     warnings.filterwarnings("ignore", category=FutureWarning, module="vllm")
     log = logging.getLogger("trainer")
-    log.addHandler(logging.StreamHandler())
+    if not log.handlers:  # a program may call this before ``run_rank`` does
+        log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     log.propagate = False
 
