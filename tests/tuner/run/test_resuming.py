@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.faults import family, logged_steps, ranks, saved_step, start
-from tests.support.processes import alive, wait_until
+from tests.support.processes import Python, alive, wait_until
 from tests.support.training import metrics, train
 from trainer.checkpoint.folder import FORMAT_VERSION, read_manifest
 from trainer.errors import InputError
@@ -99,6 +99,22 @@ def test_a_run_broken_in_every_way_ends_bit_for_bit_where_an_unbroken_one_does(t
     assert len(tensors(whole / "global_step_12")) == 5
     assert tensors(broken / "global_step_12") == tensors(whole / "global_step_12")
     assert not list(broken.glob("*.partial"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_ranks_under_torchrun_save_on_a_signal(tiny_job, tmp_path, number):
+    out = tmp_path / "run"
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    values = [f"default_local_dir={out}", "n_gpus_per_node=2", "save_freq=-1", "total_training_steps=1000"]
+    command = ["-m", "torch.distributed.run", *meeting, "--nproc-per-node=2", "-m", "trainer", tiny_job]
+    command += [f"trainer.{value}" for value in values]
+    with Python(command, tmp_path / "log", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1") as run:
+        run.until(lambda: logged_steps(out))
+        os.killpg(run.pid, number)
+        assert run.wait() != 0
+    assert saved_step(out) == logged_steps(out)[-1], run.output
+    assert f"Stopped after step {saved_step(out)}. The same command resumes." in run.output
 
 
 @pytest.mark.slow
