@@ -2,11 +2,9 @@
 
 import logging
 import math
-import signal
 import time
 from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from trainer.checkpoint import state
@@ -20,6 +18,7 @@ from trainer.metrics import step_metrics
 from trainer.parallel.startup import compute_dtype, join
 from trainer.rank import Rank
 from trainer.step import Step
+from trainer.stopping import StopRequests, interrupt
 from trainer.telemetry.events import Events
 from trainer.telemetry.loggers import Loggers, check_loggers, open_loggers
 from trainer.telemetry.profiler import profile_step
@@ -41,12 +40,11 @@ class Run:
         self.checkpoint = world.from_first(lambda: self._prepare(inputs))
         self.rank = Rank(config, rehearsal, inputs, world, events)
         self.done = state.load(self.rank, self.checkpoint) if self.checkpoint else 0
-        self._asked_to_stop = False
+        self._stops = StopRequests(on_at_once=interrupt)
 
     def train(self) -> bool:
         """Returns whether the run reached its last step, rather than being stopped."""
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._on_signal)
+        self._stops.listen()
         with closing(self.rank):
             if self.config.trainer.val_only:
                 self._only_validate()
@@ -108,7 +106,7 @@ class Run:
         if last or _due(self.done, settings.test_freq):
             metrics |= self._validate("val-core")
         self._log(loggers, metrics)  # before saving, so that no checkpoint is ahead of the log
-        stop = rank.world.any(self._asked_to_stop) and not last
+        stop = rank.world.any(self._stops.asked) and not last
         if self.saves and (stop or (last and checkpoints) or _due(self.done, settings.save_freq)):
             self._save(resumable=True)
         return stop
@@ -133,11 +131,6 @@ class Run:
             saved = state.save(self.rank, self.folder, self.done, self.identity if resumable else None)
         if saved:
             log.info("Saved %s in %.1f s.", saved if resumable else saved / "actor/huggingface", cost.seconds)
-
-    def _on_signal(self, number: int, _frame: FrameType | None) -> None:
-        if self._asked_to_stop and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self._asked_to_stop = True
 
 
 def _check_models_stay(config: Config, leaving: list[Path]) -> None:

@@ -1,41 +1,17 @@
 """One start of the trainer's ranks, followed to its end."""
 
-import signal
 import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Self
 
 from trainer.config.load import dump_config
 from trainer.config.rehearsal import REHEARSAL_VARIABLE, Rehearsal
 from trainer.config.schema import Config
+from trainer.stopping import StopRequests
 from tuner.trials.cards import CardMonitor
 from tuner.trials.ranks import Layout, RankGroup
 from tuner.trials.watch import Failure, Watch
-
-
-class StopRequests:
-    """Counts Ctrl-C and SIGTERM instead of ending on them."""
-
-    def __init__(self) -> None:
-        self.asked = False
-        self.at_once = False
-
-    def __enter__(self) -> Self:
-        self._before = {
-            number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)
-        }
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
-
-    def _note(self, number: int, _: object) -> None:
-        # Schedulers and wrappers repeat SIGTERM, which must not cost the step's save.
-        self.at_once |= self.asked and number == signal.SIGINT
-        self.asked = True
 
 
 @dataclass

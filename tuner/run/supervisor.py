@@ -6,7 +6,8 @@ from typing import NoReturn
 from trainer.config.rehearsal import Rehearsal
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
-from tuner.run.attempt import Ending, StopRequests, attempt, say
+from trainer.stopping import StopRequests
+from tuner.run.attempt import Ending, attempt, say
 from tuner.run.history import History
 from tuner.run.ladder import step_down
 from tuner.trials.cards import CardMonitor

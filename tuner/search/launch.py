@@ -1,14 +1,15 @@
 """A search as a process: its folder, its workers, its signals and its report."""
 
 import logging
-import signal
+import os
+import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import NoReturn
 
 from trainer.config.rehearsal import Rehearsal
 from trainer.errors import RunError
+from trainer.stopping import StopRequests, interrupt
 from tuner.records import BEST_FILE, StudyRecord
 from tuner.report.page import write_report
 from tuner.search.bench import Bench
@@ -24,7 +25,8 @@ def launch(
     path: Path, new: StudyRecord, space: Space, rehearsal: Rehearsal, goal: Goal, began: float
 ) -> None:
     """Raises ``RunError`` unless the search ends with a ``best.yaml``."""
-    with _sigterm_interrupts(), open_folder(path, new, lambda: time.monotonic() - began) as folder:
+    stops = StopRequests(on_asked=interrupt, on_at_once=_stop_at_once)
+    with stops, open_folder(path, new, lambda: time.monotonic() - began) as folder:
         try:
             with WorkerPool() as pool:
                 Search(folder, space, Bench(pool, path, rehearsal, time.monotonic), goal).run()
@@ -58,10 +60,9 @@ def _record_interrupt(folder: StudyFolder, command: str) -> None:
         folder.save_outcome()
 
 
-@contextmanager
-def _sigterm_interrupts() -> Iterator[None]:
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+def _stop_at_once() -> NoReturn:
+    """A kill loses no finished trial, and the workers' keeper clears up after it."""
     try:
-        yield
+        os.write(sys.stderr.fileno(), b"Stopped at once. The same command resumes.\n")
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        os._exit(1)

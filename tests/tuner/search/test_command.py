@@ -3,13 +3,16 @@
 import csv
 import json
 import signal
+import time
+from contextlib import contextmanager
 
 import optuna
 import pytest
 import yaml
 
+from tests.support.faults import family
 from tests.support.models import make_model, make_parquet
-from tests.support.processes import Python
+from tests.support.processes import Python, alive, wait_until
 from tuner.records import load_study
 
 pytestmark = pytest.mark.slow
@@ -99,6 +102,49 @@ def test_a_search_survives_sigkill_and_sigterm_and_refuses_intruders(job, tmp_pa
     assert study.trials[: len(kept)] == kept
     assert (study.state, len(study.trials)) == ("finished", total)
     assert len(optuna.load_study(study_name=None, storage=f"sqlite:///{folder}/study.db").trials) == total
+
+
+@contextmanager
+def slow_to_stop(job, folder):
+    """A search whose workers take until the block's end to go, as those that hold a full card may."""
+    command = ["search", job, "--device", "cpu", "--weights", "random", "--out", "study", "--trials", 99]
+    search = tuner(folder, *command)
+    try:
+        search.until(lambda: rows(folder / "study"))
+        members = family(search)
+        [keeper] = [member for member in members if any("keeper.py" in word for word in member.cmdline())]
+        keeper.suspend()
+        try:
+            yield search
+        finally:
+            keeper.resume()
+        search.wait(60)
+    finally:
+        search.kill()
+    wait_until(lambda: not any(alive(member.pid) for member in members))
+
+
+def test_a_repeated_sigterm_does_not_cost_a_search_its_report(job, tmp_path):
+    with slow_to_stop(job, tmp_path) as search:
+        for _ in range(5):
+            search.terminate()
+            time.sleep(0.2)
+        assert search.poll() is None, search.output
+    assert search.returncode == 1
+    assert "To resume" in search.output
+    assert (tmp_path / "study/report.html").exists()
+
+
+def test_a_second_ctrl_c_stops_a_search_at_once(job, tmp_path):
+    with slow_to_stop(job, tmp_path) as search:
+        kept = load_study(tmp_path / "study").trials
+        search.press_ctrl_c()
+        time.sleep(1)
+        search.press_ctrl_c()
+        assert search.wait(20) == 1
+    assert "Stopped at once. The same command resumes" in search.output
+    assert "Traceback" not in search.output
+    assert load_study(tmp_path / "study").trials[: len(kept)] == kept
 
 
 def test_a_real_memory_cap_that_nothing_fits_emits_nothing(job, tmp_path):
