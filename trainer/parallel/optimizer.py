@@ -11,6 +11,12 @@ from trainer.parallel.sharding import local
 from trainer.parallel.world import World
 
 
+def total_norm(grads: list[Tensor]) -> Tensor:
+    # The host's kernel drops the small terms of a long sum, by percents for an embedding, so it gets rows.
+    parts = [torch.linalg.vector_norm(grad, dim=-1).double() if grad.is_cpu else grad for grad in grads]
+    return torch.nn.utils.get_total_norm(parts)
+
+
 class ShardedAdamW:
     """Its state exists from the start: a job that has no room for it fails at once, not at its first step."""
 
@@ -26,7 +32,7 @@ class ShardedAdamW:
 
     def gradient_norm(self) -> float:
         grads = [local(p.grad) for p in self._parameters.values() if p.grad is not None and local(p).numel()]
-        squares = torch.nn.utils.get_total_norm(grads).double().square().cpu()
+        squares = total_norm(grads).double().square().cpu()
         return math.sqrt(self._world.sum(squares).item() / self._replicas)
 
     @torch.no_grad()
