@@ -3,7 +3,8 @@
     python -m benchmarks.reference run benchmarks/jobs/ppo-7b.yaml FOLDER [--gpu-memory 79]   # on a GPU
     python -m benchmarks.reference table reports/published/*/                                 # anywhere
 
-``run`` searches into FOLDER, adds reference.json to it, and resumes if it is stopped.
+``run`` searches into FOLDER, adds reference.json to it, and resumes if it is stopped. Times are compared
+only within one model of card: on another than the search's, the baselines stage times best.yaml again.
 """
 
 import argparse
@@ -22,6 +23,8 @@ from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.config.schema import Config
 from tuner.records import BEST_FILE, LENGTHS_FILE, SUMMARY_FILE, Knobs, StudyRecord, load_study, replace_file
+from tuner.search.describe import find_hardware
+from tuner.space.definition import Settings
 from tuner.trials.pool import WorkerPool
 from tuner.trials.protocol import Outcome, Request
 
@@ -47,17 +50,28 @@ class Reference(BaseModel):
     longest: Outcome | None = None  # a whole step of best.yaml with every sequence at its maximum
     checklist: Outcome | None = None
     offloaded: dict[int, Outcome] = {}  # the hand-tuned baseline with the first so many of OFFLOADS
+    offload_prefetch: bool | None = None  # in those
+    offloaded_longest: Outcome | None = None  # the least of them that runs, at maximum lengths
+    other_card: str = ""  # that the baselines ran on, if it is not the search's
+    best: Outcome | None = None  # best.yaml on that card
 
     @classmethod
     def of(cls, folder: Path) -> "Reference":
         return cls.model_validate_json((folder / FILE).read_bytes()) if (folder / FILE).exists() else cls()
 
+    @property
+    def least_offload(self) -> int | None:
+        return min((count for count, each in self.offloaded.items() if each.status == "ok"), default=None)
+
 
 class Run:
-    def __init__(self, job: Path, folder: Path, gib: float, pool: WorkerPool) -> None:
-        self._job, self._folder, self._gib, self._pool = job, folder, gib, pool
+    def __init__(self, job: Path, folder: Path, card: str, gib: float, pool: WorkerPool) -> None:
+        self._job, self._folder, self._card, self._gib, self._pool = job, folder, card, gib, pool
         self._emulate = load_job(job, []).config.world_size > 1
         self.figures = Reference.of(folder)
+
+    def save(self) -> None:
+        replace_file(self._folder / FILE, self.figures.model_dump_json() + "\n")
 
     def search(self) -> None:
         if not (self._folder / SUMMARY_FILE).exists() or not load_study(self._folder).result:
@@ -66,6 +80,7 @@ class Run:
     def rehearsal(self) -> None:
         if self.figures.rehearsal:
             return
+        self._require(load_study(self._folder).hardware.name, "The search")
         with tempfile.TemporaryDirectory() as run:
             keys = {"total_training_steps": 1 + REHEARSED_STEPS, "max_oom_restarts": 0}
             settings = keys | {"default_local_dir": run, "val_before_train": False}
@@ -78,24 +93,49 @@ class Run:
         ]
 
     def longest(self) -> None:
-        best = load_job(self._folder / BEST_FILE, []).config
-        self.figures.longest = self.figures.longest or self._steps(best, 1, Lengths.maximum(best))
+        self.figures.longest = self.figures.longest or self._steps(self._best(), longest=True)
 
     def baselines(self) -> None:
         study, figures = load_study(self._folder), self.figures
-        lengths = Lengths.model_validate_json((self._folder / LENGTHS_FILE).read_bytes())
-        if not figures.checklist:
-            figures.checklist = self._steps(study.job.with_values(CHECKLIST), BASELINE_STEPS, lengths)
-        if study.trials[0].status != "oom" or figures.offloaded:
-            return
-        prefetch = load_job(self._folder / BEST_FILE, []).config.trainer.offload_prefetch
-        for count in range(len(OFFLOADS), 0, -1):  # from the most, because each OOM costs a start
-            values = dict.fromkeys(OFFLOADS[:count], True) | {"trainer.offload_prefetch": prefetch}
-            figures.offloaded[count] = self._steps(study.job.with_values(values), BASELINE_STEPS, lengths)
-            if figures.offloaded[count].status != "ok":
-                break
+        if figures.checklist or figures.best:
+            self._require(figures.other_card or study.hardware.name, "An earlier baseline")
+        elif self._card != study.hardware.name:
+            figures.best, figures.other_card = self._steps(self._best()), self._card
+        figures.checklist = figures.checklist or self._steps(study.job.with_values(CHECKLIST))
+        if study.trials[0].status == "oom":
+            self._find_least_offload(study.job)
 
-    def _steps(self, config: Config, steps: int, lengths: Lengths) -> Outcome:
+    def _find_least_offload(self, job: Config) -> None:
+        figures = self.figures
+        if figures.offload_prefetch is None:
+            figures.offload_prefetch = self._best().trainer.offload_prefetch
+
+        def offloaded(count: int) -> Config:
+            prefetch = {"trainer.offload_prefetch": figures.offload_prefetch}
+            return job.with_values(dict.fromkeys(OFFLOADS[:count], True) | prefetch)
+
+        for count in range(len(OFFLOADS), 0, -1):  # from the most, because each OOM costs a start
+            outcome = figures.offloaded.get(count) or self._steps(offloaded(count))
+            if outcome.status != "ok" and count == len(OFFLOADS) and figures.offload_prefetch:
+                figures.offload_prefetch = False
+                outcome = self._steps(offloaded(count))
+            figures.offloaded[count] = outcome
+            if outcome.status != "ok":
+                break
+        if figures.least_offload and not figures.offloaded_longest:
+            figures.offloaded_longest = self._steps(offloaded(figures.least_offload), longest=True)
+
+    def _require(self, card: str, what: str) -> None:
+        if card != self._card:
+            raise SystemExit(f"{what} ran on an {card}, so a time from this {self._card} would not compare.")
+
+    def _best(self) -> Config:
+        return load_job(self._folder / BEST_FILE, []).config
+
+    def _steps(self, config: Config, *, longest: bool = False) -> Outcome:
+        self.save()  # so that a stop costs only this measurement
+        typical = Lengths.model_validate_json((self._folder / LENGTHS_FILE).read_bytes())
+        steps, lengths = (1, Lengths.maximum(config)) if longest else (BASELINE_STEPS, typical)
         rehearsal = Rehearsal(
             random_weights=True, emulate=self._emulate, gpu_memory_gib=self._gib, lengths=lengths
         )
@@ -118,7 +158,9 @@ def column(study: StudyRecord, figures: Reference) -> Iterator[tuple[str, str]]:
     def over(baseline: Outcome) -> str:
         if baseline.status != "ok":
             return f"it runs out of memory in `{baseline.failed_phase}`"
-        return f"{median(baseline.step_seconds) / result.best.step_seconds:.2f}"
+        best = median(figures.best.step_seconds) if figures.best else result.best.step_seconds
+        where = f", both on an {figures.other_card}" if figures.other_card else ""
+        return f"{median(baseline.step_seconds) / best:.2f}{where}"
 
     yield "Card", f"{study.hardware.name}, {study.hardware.card_gib:.0f} GiB"
     yield "Search", f"{study.seconds / 60:.1f} min, {len(study.trials)} trials"
@@ -126,11 +168,13 @@ def column(study: StudyRecord, figures: Reference) -> Iterator[tuple[str, str]]:
     if result.gain is not None:
         yield "÷ hand-tuned", f"{result.gain:.3f} ± {result.spread:.3f}"
         clock = {final.trial: final.seconds for final in study.finals if final.status == "ok"}
-        yield "The same with each step's own generation time", f"{clock[0] / clock[result.best.trial]:.3f}"
+        if winner := result.best.trial:
+            yield "The same with each step's own generation time", f"{clock[0] / clock[winner]:.3f}"
     elif figures.offloaded:
-        running = [count for count, outcome in figures.offloaded.items() if outcome.status == "ok"]
-        least = min(running or figures.offloaded)
+        least = figures.least_offload or len(OFFLOADS)
         yield "÷ hand-tuned", f"{over(figures.offloaded[least])} (with {least} offloads)"
+    if figures.offloaded_longest:
+        yield "That baseline at maximum lengths", _at_maximum(figures.offloaded_longest)
     if figures.checklist:
         yield "÷ checklist", over(figures.checklist)
     if figures.rehearsal:
@@ -139,10 +183,13 @@ def column(study: StudyRecord, figures: Reference) -> Iterator[tuple[str, str]]:
             "Predicted step against rehearsed",
             f"{predicted:.1f} s, {real:.1f} s: {predicted / real - 1:+.1%}",
         )
-    if longest := figures.longest:
-        needs = [phase.need_gib or 0.0 for step in longest.steps for phase in step.values()]
-        outcome = f"runs, in {max(needs):.1f} GiB" if longest.status == "ok" else "runs out of memory"
-        yield "A step at maximum lengths", outcome
+    if figures.longest:
+        yield "A step at maximum lengths", _at_maximum(figures.longest)
+
+
+def _at_maximum(outcome: Outcome) -> str:
+    needs = [phase.need_gib or 0.0 for step in outcome.steps for phase in step.values()]
+    return f"runs, in {max(needs):.1f} GiB" if outcome.status == "ok" else "runs out of memory"
 
 
 def table(folders: list[Path]) -> str:
@@ -164,11 +211,13 @@ def main() -> None:
     running.add_argument("--only", nargs="+", choices=STAGES, default=STAGES)
     args = parser.parse_args()
     if args.command == "run":
+        one_card = Rehearsal(emulate=True, gpu_memory_gib=args.gpu_memory)
+        card = find_hardware(load_job(args.job, []).config, one_card, Settings()).name
         with WorkerPool() as pool:
-            run = Run(args.job, args.folders[0], args.gpu_memory, pool)
+            run = Run(args.job, args.folders[0], card, args.gpu_memory, pool)
             for stage in (stage for stage in STAGES if stage in args.only):
                 getattr(run, stage)()
-                replace_file(args.folders[0] / FILE, run.figures.model_dump_json() + "\n")
+                run.save()
     print(table(args.folders))
 
 

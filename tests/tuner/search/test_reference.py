@@ -1,19 +1,77 @@
+import shutil
 from pathlib import Path
 
-from benchmarks.reference import Run, column
+import pytest
+
+from benchmarks.reference import Reference, Run, column
 from tests.support.simulated_pool import SimulatedPool, make_space, search
+from trainer.config.load import dump_config
+from tuner.records import load_study
 
 JOB = Path(__file__).parents[3] / "benchmarks/jobs/ppo-7b-40g.yaml"
+CARD = "Simulated GPU"
+SPACE = make_space("ppo-7b-40g")
 
 
-def test_a_baseline_that_does_not_fit_gets_the_least_offload_that_runs(tmp_path):
-    space = make_space("ppo-7b-40g")
-    study = search(tmp_path, space, SimulatedPool(space, card_gib=40))
-    run = Run(JOB, tmp_path, 52, SimulatedPool(space, card_gib=52))
+@pytest.fixture(scope="module")
+def searched(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    search(folder, SPACE, SimulatedPool(SPACE, card_gib=40))
+    return folder
+
+
+@pytest.fixture
+def folder(searched, tmp_path):
+    return shutil.copytree(searched, tmp_path / "study")
+
+
+def baselines(folder, gib, card=CARD, **options):
+    pool = SimulatedPool(SPACE, card_gib=gib, **options)
+    run = Run(JOB, folder, card, gib, pool)
     run.baselines()
+    run.save()
+    return run, pool
+
+
+def test_a_baseline_that_does_not_fit_gets_the_least_offload_that_runs(folder):
+    run, _ = baselines(folder, 52)
     run.longest()
     *running, failed = run.figures.offloaded
     assert running and run.figures.offloaded[failed].status == "oom"
-    cells = dict(column(study, run.figures))
+    cells = dict(column(load_study(folder), run.figures))
     assert cells["÷ hand-tuned"].endswith(f"(with {failed + 1} offloads)")
+    assert cells["That baseline at maximum lengths"].startswith("runs, in")
     assert cells["A step at maximum lengths"].startswith("runs, in")
+
+
+def test_a_baseline_gives_up_prefetching_before_it_counts_as_out_of_memory(folder):
+    prefetching = load_study(folder).best_config.with_values({"trainer.offload_prefetch": True})
+    (folder / "best.yaml").write_text(dump_config(prefetching))
+    run, _ = baselines(folder, 43)
+    assert (run.figures.least_offload, run.figures.offload_prefetch) == (4, False)
+
+
+def test_stopped_baselines_keep_what_they_measured(folder):
+    requests = []
+
+    def stop_at_the_third(request):
+        requests.append(request)
+        if len(requests) == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        baselines(folder, 52, fault=stop_at_the_third)
+    assert list(Reference.of(folder).offloaded) == [4]
+    assert baselines(folder, 52)[1].requests[0] == requests[2]
+    assert baselines(folder, 52)[1].requests == []
+
+
+def test_times_from_two_cards_are_never_compared(folder):
+    study = load_study(folder)
+    run, _ = baselines(folder, 52, card="Other GPU")
+    run.figures.best.step_seconds = [run.figures.checklist.step_seconds[0] / 7]
+    assert dict(column(study, run.figures))["÷ checklist"] == "7.00, both on an Other GPU"
+    with pytest.raises(SystemExit, match=f"The search ran on an {CARD}"):
+        run.rehearsal()
+    with pytest.raises(SystemExit, match="An earlier baseline ran on an Other GPU"):
+        baselines(folder, 52)
