@@ -5,7 +5,8 @@
 
 ``record`` measures each phase over a small grid, all phases at once, and resumes if it is stopped.
 ``replay`` runs the tuner's proposer, plain TPE and random search against that table. All three begin with
-the job's own settings, keep their workers warm, and pay for a start after a failure or a new engine.
+the job's own settings, keep their workers warm, pay for a start after a failure or a new engine, and are
+stopped as soon as they are within 2%. Only the tuner reuses phases and avoids restarts: that is its method.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import math
 import random
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -29,8 +31,9 @@ from trainer.rollout.settings import engine_settings
 from tuner.estimate.memory import MemoryModel
 from tuner.records import Hardware, Knobs, replace_file
 from tuner.search.bench import Pool
+from tuner.search.costs import Costs
 from tuner.search.describe import find_hardware
-from tuner.search.evidence import MARGIN, MAX_RETRIES, Limits
+from tuner.search.evidence import MARGIN, MAX_RETRIES, Evidence, Limits
 from tuner.search.proposer import Proposer
 from tuner.search.settings import merged
 from tuner.space.definition import Choice, Definition, Settings
@@ -80,7 +83,10 @@ def record(table: Table, file: Path, pool: Pool) -> None:
     space, card = table.space(), table.hardware.card_gib or math.inf
     model = MemoryModel(space.ranges.shapes, card)
     rehearsal = Rehearsal(
-        random_weights=True, emulate=space.ranges.emulated, lengths=Lengths.typical(table.job)
+        random_weights=True,
+        emulate=space.ranges.emulated,
+        gpu_memory_gib=table.hardware.card_gib,
+        lengths=Lengths.typical(table.job),
     )
     knobs, engine = space.own, None
     while pending := dict(_pending(table, space, model, knobs)):
@@ -127,6 +133,21 @@ def _pending(table: Table, space: Space, model: MemoryModel, knobs: Knobs) -> It
             table.estimated.append(name)
 
 
+def pool_generation(table: Table, space: Space) -> Table:
+    """Engines that do the same work get their median time, or the luckiest of them would be the best."""
+    model = MemoryModel(space.ranges.shapes, table.hardware.card_gib or math.inf)
+    costs = Costs(Evidence(space, model, Limits(math.inf)), Lengths.typical(space.job))
+    pooled, alike = table.model_copy(deep=True), defaultdict(list)
+    for knobs in (space.own | setting for setting in settings(space, "gen")):
+        if result := pooled.results[cell(space, "gen", knobs)]:
+            alike[costs.generation(knobs)].append(result)
+    for results in alike.values():
+        seconds = statistics.median(result.seconds for result in results)
+        for result in results:
+            result.seconds = seconds
+    return pooled
+
+
 class Replay:
     """The table in the workers' place, with a meter of GPU-seconds."""
 
@@ -135,8 +156,9 @@ class Replay:
         self.usable = table.hardware.usable_gib or math.inf
         self._noise = random.Random(seed)
         self._engine: object = None
-        timed = sum(result.seconds * result.share for result in table.results.values() if result)
-        self._with_warm_up = max(1.0, table.wall_seconds / timed)
+        timed = {name: result.seconds * result.share for name, result in table.results.items() if result}
+        generating = sum(seconds for name, seconds in timed.items() if name.split()[0] == "gen")
+        self._with_warm_up = max(1.0, (table.wall_seconds - generating) / (sum(timed.values()) - generating))
         fastest = (min(self._seconds(p, space.own | s) for s in settings(space, p)) for p in space.phases)
         self.best_seconds = sum(fastest)
 
@@ -150,7 +172,8 @@ class Replay:
         room = self.usable if self.spent else math.inf
         engine = self.space.inputs("gen", knobs)
         if phases and engine != self._engine:
-            self.spent += statistics.median(self.table.starts)
+            first, *restarts = self.table.starts
+            self.spent += statistics.median(restarts) if self.spent and restarts else first
             self._engine = engine
         results: dict[str, PhaseResult] = {}
         for phase in phases:
@@ -158,7 +181,7 @@ class Replay:
             if result is None or (result.need_gib or 0) > room:
                 self._engine = None
                 return Outcome(status="oom", failed_phase=phase, steps=[results])
-            self.spent += result.seconds * result.share * self._with_warm_up
+            self.spent += result.seconds * result.share * (1 if phase == "gen" else self._with_warm_up)
             results[phase] = result.model_copy(
                 update={"seconds": result.seconds * self._noise.gauss(1, NOISE)}
             )
@@ -211,6 +234,7 @@ def compare(table: Table, seeds: int = SEEDS) -> dict[str, list[float]]:
         cell(space, p, space.own | s) in table.results for p in space.phases for s in settings(space, p)
     ):
         raise SystemExit("The table is not complete. Run `record` again to finish it.")
+    table = pool_generation(table, space)
     if Replay(table, space, 0).best_seconds == math.inf:
         raise SystemExit("Nothing in the table fits. Record a job with more offload.")
     samplers: dict[str, Callable[[Replay], float]] = {
@@ -224,10 +248,12 @@ def compare(table: Table, seeds: int = SEEDS) -> dict[str, list[float]]:
 
 
 def show(table: Table, spent: dict[str, list[float]]) -> None:
-    ran = len(table.results) - len(table.estimated)
-    print(f"Replay of {ran} cells measured on {table.hardware.name}; {len(table.estimated)} more do not fit")
+    ran, card = len(table.results) - len(table.estimated), table.hardware
     print(
-        f"by the memory model. {len(spent['tuner'])} seeds, {NOISE:.1%} noise, at most {MAX_TRIALS} trials.\n"
+        f"Replay of {ran} cells measured in {card.card_gib:.0f} GiB of an {card.name}; "
+        f"{len(table.estimated)} more do not fit by the tuner's memory model.\n"
+        "Engines that do the same work count at their median generation time.\n"
+        f"{len(spent['tuner'])} seeds, {NOISE:.1%} noise, at most {MAX_TRIALS} trials.\n"
     )
     print("| Sampler | GPU-seconds to 2%, median | Least | Most | tuner ÷ this |\n|---|---|---|---|---|")
     for name, seconds in spent.items():
@@ -247,18 +273,22 @@ def main() -> None:
     recording.add_argument(
         "--shares", type=float, nargs="+", default=[0.1, 0.3, 0.5, 0.7], help="a start each"
     )
+    recording.add_argument("--gpu-memory", type=float, default=79)
     args = parser.parse_args()
-    if args.command == "replay" or args.table.exists():
-        table = Table.model_validate_json(args.table.read_bytes())
-    else:
-        job = load_job(args.job, args.overrides).config
-        hardware = find_hardware(job, Rehearsal(emulate=job.world_size > 1), Settings())
-        table = Table(job=job, hardware=hardware, shares=args.shares)
     if args.command == "replay":
+        table = Table.model_validate_json(args.table.read_bytes())
         show(table, compare(table))
-    else:
-        with WorkerPool() as pool:
-            record(table, args.table, pool)
+        return
+    job = load_job(args.job, args.overrides).config
+    rehearsal = Rehearsal(emulate=job.world_size > 1, gpu_memory_gib=args.gpu_memory)
+    hardware = find_hardware(job, rehearsal, Settings())
+    table = Table(job=job, hardware=hardware, shares=args.shares)
+    if args.table.exists():
+        table = Table.model_validate_json(args.table.read_bytes())
+    if (table.job, table.hardware.name, table.hardware.card_gib) != (job, hardware.name, hardware.card_gib):
+        raise SystemExit(f"{args.table} was begun with another job, card or --gpu-memory.")
+    with WorkerPool() as pool:
+        record(table, args.table, pool)
 
 
 if __name__ == "__main__":

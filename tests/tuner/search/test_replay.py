@@ -1,11 +1,14 @@
 import statistics
 
+import pytest
+
 from benchmarks.replay import Table, compare, record
 from tests.support.simulated_pool import SimulatedPool, make_space
 from tuner.records import Hardware
 
 
-def test_a_recorded_table_replays_with_no_workers(tmp_path):
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
     space = make_space("ppo-7b")
     card = Hardware(
         device="cuda",
@@ -16,10 +19,27 @@ def test_a_recorded_table_replays_with_no_workers(tmp_path):
         headroom_gib=4,
         host_gib=128,
     )
-    pool, file = SimulatedPool(space), tmp_path / "table.json"
+    pool, file = SimulatedPool(space), tmp_path_factory.mktemp("replay") / "table.json"
     record(Table(job=space.job, hardware=card, shares=[0.1, 0.3, 0.5, 0.9]), file, pool)
-    table = Table.model_validate_json(file.read_text())
+    return Table.model_validate_json(file.read_text()), pool
+
+
+def test_a_recorded_table_replays_with_no_workers(recorded):
+    table, pool = recorded
+    assert {request.rehearsal.gpu_memory_gib for request in pool.requests} == {79}
     assert len(pool.requests) < len(table.results) / 3
     assert pool.starts == len(table.starts) == 2  # 0.1 starves the engine, and 0.9 cannot fit
     spent = {name: statistics.median(seconds) for name, seconds in compare(table, seeds=2).items()}
     assert spent["tuner"] < min(spent["plain TPE"], spent["random"])
+
+
+def test_a_lucky_generation_does_not_make_its_engine_the_best(recorded):
+    table = recorded[0].model_copy(deep=True)
+    timed = {name: result for name, result in table.results.items() if name.startswith("gen ") and result}
+    assert len(timed) == 2
+    replays = []
+    for times in ((6.0, 8.0), (8.0, 6.0)):
+        for result, seconds in zip(timed.values(), times, strict=True):
+            result.seconds = seconds
+        replays.append(compare(table, seeds=1))
+    assert replays[0] == replays[1]
