@@ -89,7 +89,9 @@ def soak_trials(config: Config, folder: Path, count: int) -> Iterator[str]:
                 Request(kind="trial", config=knobbed, rehearsal=rehearsal), folder / "trial.log"
             )
             if outcome.status != "ok":
-                yield f"trial {index} ended as {outcome.status}: {outcome.cause}"
+                log = (folder / "trial.log").read_text(errors="replace")
+                yield f"trial {index} ended as {outcome.status}:\n{log[-1500:]}"
+                return  # every further failure would cost a start
             readings.append(read_family(os.getpid(), time.monotonic() - start))
     yield from drift(f"{count} trials", readings)
 
