@@ -38,6 +38,9 @@ CASES = {
     "cheap recompute": model(gradient_checkpointing_share=0.0),
     "activation offload": OFFLOADED | model(enable_gradient_checkpointing=False),
     "activation offload, half checkpointed": OFFLOADED | model(gradient_checkpointing_share=0.5),
+    "activation offload over four layers": OFFLOADED
+    | model(gradient_checkpointing_share=0.25)
+    | under(MODELS, path="four-layers"),
     "parked": fsdp(param_offload=True, optimizer_offload=True),
     "offload policy": fsdp(offload_policy=True),
     "no reshard or sync": fsdp(reshard_after_forward=False, use_no_sync_for_gradient_accumulation=True),
@@ -59,11 +62,10 @@ def config_of(folder, name):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bf16")
-    for kind in ("qwen2", "qwen3"):
-        ends = list(range(4750, 5000))
-        make_model(
-            folder / kind, kind, tied=kind == "qwen3", eos_token_id=ends, initializer_range=0.03, **SIZES
-        )
+    fields = SIZES | {"eos_token_id": list(range(4750, 5000)), "initializer_range": 0.03}
+    make_model(folder / "qwen2", **fields)
+    make_model(folder / "qwen3", "qwen3", tied=True, **fields)
+    make_model(folder / "four-layers", num_hidden_layers=4, **fields)
     make_parquet(folder / "train.parquet", 12)
     (folder / "reward.py").write_text(
         "def compute_score(extra_info, **_):\n    return extra_info['index'] % 3\n"

@@ -119,7 +119,7 @@ def jobs():
         }
         | {
             name: under(MODELS, path=name)
-            for name in ("qwen2-tied", "qwen3", "qwen3-tied", "llama", "llama-tied")
+            for name in ("qwen2-tied", "qwen3", "qwen3-tied", "llama", "llama-tied", "four-layers")
         }
     )
 
@@ -149,6 +149,7 @@ def folder(tmp_path_factory):
         make_model(folder / kind, kind, eos_token_id=END_TOKENS, **biased)
         # An odd vocabulary shards unevenly.
         make_model(folder / f"{kind}-tied", kind, tied=True, eos_token_id=END_TOKENS, vocab_size=67)
+    make_model(folder / "four-layers", eos_token_id=END_TOKENS, num_hidden_layers=4)  # offload chains them
     make_model(folder / "classifier", "llama", classifier=True, seed=1, pad_token_id=3)  # its EOS
     tokenizer = make_tokenizer()
     tokenizer.chat_template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"
