@@ -15,7 +15,7 @@ KINDS = {
     "norms and rotary": ("rms_norm", "rope"),
     "the head's softmax": ("_statistics", "_gradient"),
     "the optimizer": ("FusedOpti", "LpNorm", "lpnorm"),
-    "FSDP2's copies in and out": ("chunk_cat", "split_with_sizes", "Copy", "Memcpy DtoD"),
+    "copies: FSDP2's, and any emulated collectives": ("chunk_cat", "split_with_sizes", "Copy", "Memcpy DtoD"),
     "other": ("",),
 }
 
