@@ -20,6 +20,10 @@ def can_call_function(rank: Rank, prompts: Sequence[Prompt]) -> bool:
     return rank.inputs.prompts.tokenizer is not None and has_function(rank.config, prompts)
 
 
+def trains_on_function(rank: Rank, prompts: Sequence[Prompt]) -> bool:
+    return "reward_model" not in rank.roles and can_call_function(rank, prompts)
+
+
 def start_function(rank: Rank, prompts: Sequence[Prompt], batch: Batch) -> None:
     """The function runs in another process, while this one goes on."""
     rank.scorer.submit([prompts[row.id // batch.n] for row in batch.rows], _texts(rank, batch))

@@ -61,7 +61,7 @@ class Step:
         self.batch = self.generation.run(self.stretch)
         self.rank.meter.read()
         self.rank.engine.sleep()
-        if "reward_model" not in self.rank.roles and scoring.can_call_function(self.rank, self.prompts):
+        if scoring.trains_on_function(self.rank, self.prompts):
             scoring.start_function(self.rank, self.prompts, self.batch)
             self._function_runs = True
 

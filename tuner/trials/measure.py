@@ -6,9 +6,11 @@ from weakref import WeakSet
 
 import torch
 
+from trainer import scoring
 from trainer.checkpoint.state import rehearse_save
 from trainer.config.rehearsal import Lengths
 from trainer.config.roles import BATCHING_KEYS, PHASE_ROLE, phases
+from trainer.errors import RunError
 from trainer.generation import Generation
 from trainer.rank import Rank
 from trainer.residency import resident
@@ -59,6 +61,7 @@ class Bench:
         if wanted & {"update_weights", "gen"}:  # the engine cannot do one without the other
             wanted |= {"update_weights", "gen"}
             self._warm_engine(step)
+            self._warm_reward(step)
         world = self._rank.world
         sampled = SAMPLE_TOKENS[world.device.type] * world.size
         for phase in order:
@@ -73,6 +76,7 @@ class Bench:
     def _steps(self, request: Request) -> None:
         step = self._step()
         self._warm_engine(step)
+        self._warm_reward(step)
         self._run_cold_phases(step)
         for phase in reversed(phases(self._rank.config)):  # an update warms its model's forward pass too
             if (role := self._role(phase)) and role not in self._warm_roles:
@@ -150,6 +154,18 @@ class Bench:
             )
             rank.engine.sleep()
         self._engine_is_warm = True
+
+    def _warm_reward(self, step: Step) -> None:
+        """A run starts the function's process and its imports once. An earlier request may have ended it."""
+        rank = self._rank
+        if not scoring.trains_on_function(rank, step.prompts):
+            return
+        try:
+            rank.scorer.submit(step.prompts[:1], ["0"])
+            scoring.function_scores(rank)
+        except RunError:  # it need not take a made-up response
+            rank.scorer.submit([], [])
+            scoring.function_scores(rank)
 
     def _warm_up(self, step: Step, phase: str, untimed: Sample | None = None) -> Cost | None:
         """Run the phase on the ``untimed`` sample, if there is one, and then its fullest micro-batch."""

@@ -78,6 +78,39 @@ def test_a_process_that_starts_cold_runs_each_pass_untimed_once(job, tmp_path, k
     assert runs == [first, [1, 1, 1, 1]]
 
 
+@pytest.mark.parametrize("kinds", [("trial",), ("check", "steps")])
+def test_a_reward_functions_start_is_in_no_timed_phase(job, tmp_path, kinds):
+    """The function logs its first call, and the worker each phase that it runs."""
+    (tmp_path / "lazy.py").write_text(
+        "from functools import cache\n"
+        "def compute_score(**_):\n    return load()\n"
+        "@cache\ndef load():\n    print('<loaded>')\n    return 1\n"
+    )
+    config = load_job(job, [f"reward.custom_reward_function.path={tmp_path}/lazy.py"], visible_gpus=0).config
+    rehearsal = Rehearsal(lengths=Lengths.typical(config))
+    with WorkerPool([sys.executable, "-c", COLD_WORKER]) as pool:
+        for kind in kinds:
+            outcome = pool.run(Request(kind=kind, config=config, rehearsal=rehearsal), tmp_path / kind)
+            assert outcome.status == "ok", outcome.cause
+    before, timed = (tmp_path / kinds[-1]).read_text().split("<gen>")
+    assert ("<loaded>" in before, "<loaded>" in timed, "<reward>" in timed) == (True, False, True)
+
+
+def test_a_reward_function_may_refuse_the_warm_ups_response(job, tmp_path):
+    (tmp_path / "strict.py").write_text(
+        "print('<loaded>')\ncalls = []\n"
+        "def compute_score(solution_str, **_):\n"
+        "    calls.append(solution_str)\n    assert calls != ['0']\n    return 1\n"
+    )
+    config = load_job(
+        job, [f"reward.custom_reward_function.path={tmp_path}/strict.py"], visible_gpus=0
+    ).config
+    request = Request(kind="steps", config=config, rehearsal=Rehearsal(lengths=Lengths.typical(config)))
+    with WorkerPool([sys.executable, "-c", COLD_WORKER]) as pool:
+        assert pool.run(request, tmp_path / "log").status == "ok"
+    assert "<loaded>" not in (tmp_path / "log").read_text().split("<gen>")[1]
+
+
 def test_the_same_search_command_on_two_nodes(job, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
