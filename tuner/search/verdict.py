@@ -34,9 +34,9 @@ class Match:
         variance = sum(statistics.pvariance(sample) * len(sample) for sample in samples) / freedom
         error = math.sqrt(variance * sum(1 / len(sample) for sample in samples) + level_error**2)
         student = _STUDENT[max(degrees for degrees in _STUDENT if degrees <= freedom)]
-        #: How many times faster ``new`` is, by medians, and half the 95% interval around that.
+        #: How many times faster ``new`` is, by medians, and how far below that its 95% interval ends.
         self.gain = self.old.seconds / self.new.seconds
-        self.spread = self.gain * max(LEAST_SPREAD, student * error)
+        self.spread = self.gain * max(LEAST_SPREAD, 1 - math.exp(-student * error))
 
     @property
     def won(self) -> bool:

@@ -7,9 +7,10 @@ from tests.support.simulated_pool import SimulatedPool, make_space, search
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths
 from trainer.errors import InputError
-from tuner.records import load_study
+from tuner.records import FinalRecord, Repeat, load_study
 from tuner.search.budget import parse_duration
 from tuner.search.ending import running_order
+from tuner.search.verdict import Match
 from tuner.space.knobs import KEYS
 from tuner.trials.protocol import Outcome
 
@@ -311,6 +312,15 @@ def test_noise_in_generation_does_not_hide_a_gain_and_the_finals_keep_their_own_
     assert abs(result.gain - true_gain) <= result.spread
     assert result.gain == pytest.approx(result.best.throughput / result.baseline.throughput)
     assert len({repeat.phases["gen"].seconds for final in study.finals for repeat in final.repeats}) == 4
+
+
+@pytest.mark.parametrize(("tuned", "won"), [([0.5, 0.1, 0.1], True), ([1.5, 0.8, 0.4], False)])
+def test_one_slow_step_hides_a_small_gain_but_not_a_large_one(tuned, won):
+    finals = [
+        FinalRecord(trial=number, repeats=[Repeat(seconds=each, phases={}) for each in seconds])
+        for number, seconds in enumerate([tuned, [1.0, 1.0, 1.0]])
+    ]
+    assert Match(*finals, pooled=False).won == won
 
 
 def test_a_gain_from_a_larger_cache_is_not_pooled_away(tmp_path):
