@@ -117,17 +117,21 @@ class Space:
             if choice == "keep":
                 continue
             if reason := self.ranges.no_effect(knob):
-                if choice != "auto" and key not in self.definition.implied:
-                    self.notes.append(f"{key} keeps your value: {reason}.")
+                self._note_kept(key, reason)
             elif (values := self._grid(knob, choice)) != (self._yours[key],):
                 self.values[key] = values
         for key in list(self.values):
             switch, state = KNOBS[key].only_if or (None, None)
             if switch and state not in self.values.get(switch, (self._yours[switch],)):
                 del self.values[key]
+                self._note_kept(key, f"it needs {switch}={state}")
         for (phase, kind), key in KEYS.items():
             if kind == "dynamic" and False in self.values.get(key, ()):
                 self._require_size(KNOBS[KEYS[phase, "size"]])
+
+    def _note_kept(self, key: str, reason: str) -> None:
+        if self.definition.choices[key] != "auto" and key not in self.definition.implied:
+            self.notes.append(f"{key} keeps your value: {reason}.")
 
     def _require_size(self, knob: Knob) -> None:
         if knob.key not in self.values and self._yours[knob.key] is None:

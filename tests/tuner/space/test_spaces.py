@@ -101,6 +101,12 @@ def test_naming_a_micro_batch_size_turns_dynamic_batches_off(own):
     assert own(f"knobs: {{{SIZE}: [2, 4]}}").values == {DYNAMIC: (False,), SIZE: (2, 4)}
 
 
+def test_values_under_a_switch_that_is_off_are_left_out_with_a_note(own):
+    space = own(f"knobs: {{{DYNAMIC}: false, {LIMIT}: [4096, 8192]}}")
+    assert LIMIT not in space.values
+    assert f"{LIMIT} keeps your value: it needs {DYNAMIC}=True." in space.notes
+
+
 def test_what_is_left_out_of_a_file_is_said(own):
     space = own(f"knobs: {{{LIMIT}: [512, 4096], {ENGINE_SHARE}: [0.3, 0.4]}}", "trainer.device=cpu")
     assert space.values == {LIMIT: (4096,)}
