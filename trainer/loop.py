@@ -5,7 +5,7 @@ import math
 import time
 from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from trainer.checkpoint import state
 from trainer.checkpoint.folder import RunFolder, read_manifest
@@ -18,7 +18,7 @@ from trainer.metrics import step_metrics
 from trainer.parallel.startup import compute_dtype, join
 from trainer.rank import Rank
 from trainer.step import Step
-from trainer.stopping import StopRequests, interrupt
+from trainer.stopping import StopRequests
 from trainer.telemetry.events import Events
 from trainer.telemetry.loggers import Loggers, check_loggers, open_loggers
 from trainer.telemetry.profiler import profile_step
@@ -40,7 +40,7 @@ class Run:
         self.checkpoint = world.from_first(lambda: self._prepare(inputs))
         self.rank = Rank(config, rehearsal, inputs, world, events)
         self.done = state.load(self.rank, self.checkpoint) if self.checkpoint else 0
-        self._stops = StopRequests(on_at_once=interrupt)
+        self._stops = StopRequests(on_at_once=_interrupt)
 
     def train(self) -> bool:
         """Returns whether the run reached its last step, rather than being stopped."""
@@ -131,6 +131,10 @@ class Run:
             saved = state.save(self.rank, self.folder, self.done, self.identity if resumable else None)
         if saved:
             log.info("Saved %s in %.1f s.", saved if resumable else saved / "actor/huggingface", cost.seconds)
+
+
+def _interrupt() -> NoReturn:
+    raise KeyboardInterrupt
 
 
 def _check_models_stay(config: Config, leaving: list[Path]) -> None:

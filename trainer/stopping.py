@@ -2,11 +2,7 @@
 
 import signal
 from collections.abc import Callable
-from typing import NoReturn, Self
-
-
-def interrupt() -> NoReturn:
-    raise KeyboardInterrupt
+from typing import Self
 
 
 class StopRequests:

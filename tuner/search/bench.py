@@ -18,10 +18,17 @@ class Pool(Protocol):
 
 
 class Bench:
-    def __init__(self, pool: Pool, folder: Path, rehearsal: Rehearsal, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        folder: Path,
+        rehearsal: Rehearsal,
+        clock: Callable[[], float],
+        before_request: Callable[[], None] = lambda: None,
+    ) -> None:
         self.rehearsal, self.clock = rehearsal, clock
         self.start_seconds = 0.0  # what new workers took when they last started
-        self._pool, self._folder = pool, folder
+        self._pool, self._folder, self._before_request = pool, folder, before_request
         self._engine: object = None  # what the warm workers hold
 
     def needs_start(self, config: Config) -> bool:
@@ -41,6 +48,7 @@ class Bench:
         return outcome
 
     def _once(self, request: Request, log_file: Path) -> Outcome:
+        self._before_request()
         starts = request.kind == "check" or self.needs_start(request.config)
         self._engine = None
         outcome = self._pool.run(request, log_file, fresh=request.kind == "check")

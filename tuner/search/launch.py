@@ -1,20 +1,17 @@
 """A search as a process: its folder, its workers, its signals and its report."""
 
 import logging
-import os
-import sys
 import time
 from pathlib import Path
-from typing import NoReturn
 
 from trainer.config.rehearsal import Rehearsal
 from trainer.errors import RunError
-from trainer.stopping import StopRequests, interrupt
 from tuner.records import BEST_FILE, StudyRecord
 from tuner.report.page import write_report
 from tuner.search.bench import Bench
 from tuner.search.driver import Goal, Search
 from tuner.search.folder import StudyFolder, open_folder
+from tuner.search.interrupts import Interrupts
 from tuner.space.space import Space
 from tuner.trials.pool import WorkerPool
 
@@ -25,11 +22,11 @@ def launch(
     path: Path, new: StudyRecord, space: Space, rehearsal: Rehearsal, goal: Goal, began: float
 ) -> None:
     """Raises ``RunError`` unless the search ends with a ``best.yaml``."""
-    stops = StopRequests(on_asked=interrupt, on_at_once=_stop_at_once)
-    with stops, open_folder(path, new, lambda: time.monotonic() - began) as folder:
+    with Interrupts() as interrupts, open_folder(path, new, lambda: time.monotonic() - began) as folder:
         try:
-            with WorkerPool() as pool:
-                Search(folder, space, Bench(pool, path, rehearsal, time.monotonic), goal).run()
+            with WorkerPool() as pool, interrupts.allowed():
+                bench = Bench(pool, path, rehearsal, time.monotonic, interrupts.check)
+                Search(folder, space, bench, goal).run()
         except KeyboardInterrupt:
             _record_interrupt(folder, new.command)
         report = write_report(path)
@@ -58,11 +55,3 @@ def _record_interrupt(folder: StudyFolder, command: str) -> None:
     else:
         study.state = "finished"
         folder.save_outcome()
-
-
-def _stop_at_once() -> NoReturn:
-    """A kill loses no finished trial, and the workers' keeper clears up after it."""
-    try:
-        os.write(sys.stderr.fileno(), b"Stopped at once. The same command resumes.\n")
-    finally:
-        os._exit(1)
