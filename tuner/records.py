@@ -61,6 +61,13 @@ class Method(BaseModel):
     notes: list[str] = []  # the same and more, as sentences for a reader
 
 
+class Contents(BaseModel):
+    """What the job's paths held, since files can change under the same name."""
+
+    shapes: dict[str, dict[str, bool | int]]  # of each role's model
+    data: str  # a hash of the training rows; empty if the job has no files
+
+
 class SpaceRecord(BaseModel):
     name: str
     values: dict[str, list[Value]]  # each searched key, and what it may be for this job
@@ -165,6 +172,7 @@ class Summary(BaseModel):
     method: Method
     space: SpaceRecord
     job: Config  # the user's own settings
+    inputs: Contents | None = None
     result: Result | None = None  # only when ``finished``
     checks: list[CheckRecord] = []
     finals: list[FinalRecord] = []

@@ -13,12 +13,14 @@ from trainer.errors import InputError
 log = logging.getLogger(__name__)
 
 
-def check_inputs(config: Config, rehearsal: Rehearsal) -> None:
-    """Raise ``InputError`` for a bad data or reward file. A job with no files of its own costs nothing."""
+def check_inputs(config: Config, rehearsal: Rehearsal) -> PromptSets | None:
+    """Raise ``InputError`` for a bad data or reward file. A job with no files of its own loads no prompts."""
     check_reward_file(config)
-    if config.data.train_files or config.data.val_files:
-        prompts = load_prompts(config, rehearsal)
-        check_scorable(config, rehearsal, prompts.train + prompts.val)
+    if not (config.data.train_files or config.data.val_files):
+        return None
+    prompts = load_prompts(config, rehearsal)
+    check_scorable(config, rehearsal, prompts.train + prompts.val)
+    return prompts
 
 
 def check_reward_file(config: Config) -> None:

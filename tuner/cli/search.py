@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from trainer.config.rehearsal import Rehearsal
 from trainer.config.rules import checked_shapes
 from trainer.config.schema import Config
 from trainer.config.sources import split_arguments
@@ -62,7 +63,6 @@ def command(
     """Find the fastest settings that fit, and write best.yaml and report.html. The same command resumes."""
     began = time.monotonic()
     # Every command imports this module, and the others must start without these.
-    from trainer.data.preflight import check_inputs
     from tuner.search.budget import parse_duration
     from tuner.search.describe import find_hardware, new_study
     from tuner.search.driver import Goal
@@ -80,14 +80,22 @@ def command(
         return
     resolved = Space(definition, Ranges(job.config, checked_shapes(job.config), emulate))
     hardware = find_hardware(job.config, rehearsal, definition.settings)
-    check_inputs(job.config, rehearsal)
+    data = _data_fingerprint(job.config, rehearsal)
     folder = (out or Path("reports", _name(split_arguments(args or [])[0], job.config))).expanduser()
     study = new_study(
-        folder.resolve().name, shlex.join(["tuner", *sys.argv[1:]]), resolved, rehearsal, hardware
+        folder.resolve().name, shlex.join(["tuner", *sys.argv[1:]]), resolved, rehearsal, hardware, data
     )
     for note in [f"Searching {len(resolved.values)} knobs into {folder}.", *study.method.notes]:
         log.info("%s", note)
     launch(folder, study, resolved, rehearsal, Goal(trials, deadline, job.starter), began)
+
+
+def _data_fingerprint(job: Config, rehearsal: Rehearsal) -> str:
+    """Checks the job's files too. The prompts themselves are not kept for the whole search."""
+    from trainer.data.preflight import check_inputs
+
+    prompts = check_inputs(job, rehearsal)
+    return prompts.fingerprint if prompts else ""
 
 
 def _name(file: Path | None, job: Config) -> str:

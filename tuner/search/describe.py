@@ -1,5 +1,6 @@
 """What a study is of, and what it runs on."""
 
+import dataclasses
 import platform
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -8,7 +9,7 @@ from trainer.config.rehearsal import Rehearsal
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from tuner.hardware import host_memory_gib, visible_cards
-from tuner.records import Hardware, Method, StudyRecord
+from tuner.records import Contents, Hardware, Method, StudyRecord
 from tuner.search.evidence import Limits
 from tuner.space.definition import Settings
 from tuner.space.space import Space
@@ -49,7 +50,10 @@ def limits_of(study: StudyRecord) -> Limits:
     return Limits(study.hardware.usable_gib or host / ranks, host)
 
 
-def new_study(name: str, command: str, space: Space, rehearsal: Rehearsal, hardware: Hardware) -> StudyRecord:
+def new_study(
+    name: str, command: str, space: Space, rehearsal: Rehearsal, hardware: Hardware, data: str = ""
+) -> StudyRecord:
+    """``data`` is the fingerprint of the user's training rows."""
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
@@ -68,6 +72,9 @@ def new_study(name: str, command: str, space: Space, rehearsal: Rehearsal, hardw
         method=method,
         space=space.record(),
         job=space.job,
+        inputs=Contents(
+            shapes={role: dataclasses.asdict(shape) for role, shape in space.ranges.shapes.items()}, data=data
+        ),
     )
 
 

@@ -13,7 +13,7 @@ from trainer.config.load import dump_config
 from trainer.config.rehearsal import Lengths
 from trainer.errors import InputError, RunError
 from tuner import records
-from tuner.records import StudyRecord, TrialRecord, load_study, replace_file, save_study
+from tuner.records import Contents, StudyRecord, TrialRecord, load_study, replace_file, save_study
 from tuner.search.database import sync_database
 
 #: The running trial as it will be recorded if the search is killed.
@@ -93,6 +93,7 @@ def open_folder(path: Path, new: StudyRecord, elapsed: Callable[[], float]) -> I
         old = _resumable(path, new)
         folder = StudyFolder(path, old or new, elapsed)
         if old:
+            old.command, old.inputs = new.command, new.inputs
             folder.add_interrupted()
         else:
             for name in (records.DATABASE_FILE, _RUNNING_FILE):
@@ -114,6 +115,8 @@ def _resumable(path: Path, new: StudyRecord) -> StudyRecord | None:
     if not old.trials or (old.state == "failed" and all(trial.step_seconds is None for trial in old.trials)):
         return None
     was, now = _identity(old), _identity(new)
+    if old.inputs and new.inputs:
+        was, now = was | _contents(old.inputs), now | _contents(new.inputs)
     differing = [name for name in was | now if was.get(name) != now.get(name)]
     # The grids follow the job, so they differ whenever it does.
     causes = [name for name in differing if not name.startswith("the space's")] or differing
@@ -138,3 +141,10 @@ def _identity(study: StudyRecord) -> dict[str, Any]:
         "--weights": "random" if method.random_weights else "real",
         "--emulate": method.emulated,
     }
+
+
+def _contents(inputs: Contents) -> dict[str, Any]:
+    sizes = {
+        f"the {role}'s {key}": value for role, shape in inputs.shapes.items() for key, value in shape.items()
+    }
+    return sizes | {"the data's content": inputs.data[:12] or "none"}

@@ -147,6 +147,26 @@ def test_a_second_ctrl_c_stops_a_search_at_once(job, tmp_path):
     assert load_study(tmp_path / "study").trials[: len(kept)] == kept
 
 
+def test_a_resumed_search_follows_its_command_and_refuses_changed_files(job, tmp_path):
+    make_model(tmp_path / "model")
+    make_parquet(tmp_path / "sums.parquet", 16)
+    files = ["--model", "./model", "data.train_files=sums.parquet"]
+    command = ["search", job, *files, "--device", "cpu", "--weights", "random", "--out", "study"]
+    with tuner(tmp_path, *command, "--trials", 98) as search:
+        search.until(lambda: rows(tmp_path / "study"))
+    with tuner(tmp_path, *command, "--trials", 99) as search:
+        search.until(lambda: "--trials 99" in (tmp_path / "study/summary.json").read_text())
+        search.terminate()  # while it opens its database
+        assert search.wait() == 1
+    assert "To resume" in search.output
+    assert (tmp_path / "study/report.html").exists()
+
+    make_parquet(tmp_path / "sums.parquet", 17)
+    assert "the data's content" in finish(tmp_path, *command, status=2)
+    make_model(tmp_path / "model", intermediate_size=96)
+    assert "the actor's intermediate: 48 there, 96 now" in finish(tmp_path, *command, status=2)
+
+
 def test_a_real_memory_cap_that_nothing_fits_emits_nothing(job, tmp_path):
     arguments = ["--device", "cpu", "--weights", "random", "--gpu-memory", 0.1, "--out", "study"]
     assert "Nothing fits" in finish(tmp_path, "search", job, *arguments, status=1)

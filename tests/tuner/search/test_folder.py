@@ -96,6 +96,13 @@ def test_another_job_space_or_card_is_refused_with_the_difference(folder, overri
     assert load_study(folder) == before
 
 
+def test_a_study_that_does_not_record_its_inputs_resumes(folder):
+    summary = json.loads((folder / "summary.json").read_text())
+    assert summary.pop("inputs")
+    (folder / "summary.json").write_text(json.dumps(summary))
+    assert len(run(folder, trials=4)[0].trials) == 4
+
+
 def test_a_second_writer_is_refused(folder):
     with (
         open_folder(folder, load_study(folder), lambda: 0.0),
