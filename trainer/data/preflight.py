@@ -26,8 +26,7 @@ def check_inputs(config: Config, rehearsal: Rehearsal) -> PromptSets | None:
 def check_reward_file(config: Config) -> None:
     if config.reward.custom_reward_function.path:
         with RewardScorer(config) as scorer:
-            scorer.submit([], [])
-            scorer.collect(beat=lambda: None)
+            scorer.load(beat=lambda: None)
 
 
 def check_vocabulary(prompts: PromptSets, vocab: int) -> None:

@@ -48,6 +48,11 @@ class RewardScorer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def load(self, beat: Callable[[], None]) -> None:
+        """Start the process, and wait until it has imported the function."""
+        self.submit([], [])
+        self.collect(beat)
+
     def submit(self, prompts: Sequence[Row], texts: Sequence[str]) -> None:
         """Start on a response to each prompt, and return at once."""
         if self._scores is not None:  # a step that failed left these behind

@@ -164,8 +164,7 @@ class Bench:
             rank.scorer.submit(step.prompts[:1], ["0"])
             scoring.function_scores(rank)
         except RunError:  # it need not take a made-up response
-            rank.scorer.submit([], [])
-            scoring.function_scores(rank)
+            rank.scorer.load(rank.meter.beat)
 
     def _warm_up(self, step: Step, phase: str, untimed: Sample | None = None) -> Cost | None:
         """Run the phase on the ``untimed`` sample, if there is one, and then its fullest micro-batch."""
