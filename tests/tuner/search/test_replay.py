@@ -2,9 +2,10 @@ import statistics
 
 import pytest
 
-from benchmarks.replay import Table, compare, record
+from benchmarks.replay import Replay, Table, compare, record
 from tests.support.simulated_pool import SimulatedPool, make_space
 from tuner.records import Hardware
+from tuner.space.knobs import KEYS
 
 
 @pytest.fixture(scope="module")
@@ -43,3 +44,15 @@ def test_a_lucky_generation_does_not_make_its_engine_the_best(recorded):
             result.seconds = seconds
         replays.append(compare(table, seeds=1))
     assert replays[0] == replays[1]
+
+
+def test_a_replay_charges_a_first_start_then_restarts_and_no_warm_up_for_generation(recorded):
+    table = recorded[0].model_copy(deep=True, update={"starts": [30.0, 9.0], "wall_seconds": 1e6})
+    for name, result in table.results.items():
+        if name.startswith("gen ") and result:
+            result.seconds = 6.0
+    replay, spent = Replay(table, table.space(), 0), []
+    for share in (0.5, 0.3, 0.3):
+        replay.run(replay.space.own | {KEYS["gen", "gpu_memory_utilization"]: share}, ("gen",))
+        spent.append(replay.spent)
+    assert spent == [36, 51, 57]
