@@ -149,6 +149,25 @@ def test_the_sample_study_opens():
     assert (study.format_version, study.state) == (1, "finished")
     assert study.best_config == load_job(SAMPLE / "best.yaml", []).config
     assert study.best_trial.throughput > 0
+    assert study.inputs.shapes["critic"]["layers"] == 2
+
+
+def leaves(value, path=()):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    parts = value.items() if isinstance(value, dict) else enumerate(value)
+    return {place: leaf for key, part in parts for place, leaf in leaves(part, (*path, key)).items()}
+
+
+def test_the_sample_study_resumes_with_all_that_it_stored(tmp_path):
+    copy = shutil.copytree(SAMPLE, tmp_path / "sample")
+    with open_folder(copy, load_study(SAMPLE), lambda: 0.0):
+        pass
+    for name in ("summary.json", "trials.json"):
+        stored, saved = (leaves(json.loads((each / name).read_text())) for each in (SAMPLE, copy))
+        assert stored.items() <= saved.items()
+    rebuilt = optuna.load_study(study_name=None, storage=f"sqlite:///{copy / 'study.db'}")
+    assert [trial.value for trial in rebuilt.trials] == [t.throughput for t in load_study(SAMPLE).trials]
 
 
 def test_a_newer_or_damaged_study_is_refused(folder):

@@ -23,8 +23,8 @@ actor_rollout_ref:
     override_config:
       num_hidden_layers: 2
     use_remove_padding: true
-    enable_gradient_checkpointing: true
-    gradient_checkpointing_share: 0.0
+    enable_gradient_checkpointing: false
+    gradient_checkpointing_share: 1.0
     enable_activation_offload: false
     use_liger: true
     use_fused_kernels: true
@@ -32,9 +32,9 @@ actor_rollout_ref:
   actor:
     strategy: fsdp2
     ppo_mini_batch_size: 8
-    ppo_micro_batch_size_per_gpu: 8
-    use_dynamic_bsz: false
-    ppo_max_token_len_per_gpu: 288
+    ppo_micro_batch_size_per_gpu: 1
+    use_dynamic_bsz: true
+    ppo_max_token_len_per_gpu: 320
     ppo_epochs: 1
     shuffle: false
     data_loader_seed: 42
@@ -75,8 +75,8 @@ actor_rollout_ref:
       backward_prefetch: true
       use_no_sync_for_gradient_accumulation: false
   rollout:
-    log_prob_micro_batch_size_per_gpu: null
-    log_prob_use_dynamic_bsz: true
+    log_prob_micro_batch_size_per_gpu: 8
+    log_prob_use_dynamic_bsz: false
     log_prob_max_token_len_per_gpu: 288
     do_sample: true
     temperature: 1.0
@@ -104,9 +104,9 @@ actor_rollout_ref:
     checkpoint_engine:
       update_weights_bucket_megabytes: 512
   ref:
-    log_prob_micro_batch_size_per_gpu: null
-    log_prob_use_dynamic_bsz: true
-    log_prob_max_token_len_per_gpu: 576
+    log_prob_micro_batch_size_per_gpu: 8
+    log_prob_use_dynamic_bsz: false
+    log_prob_max_token_len_per_gpu: 288
     strategy: fsdp2
     ulysses_sequence_parallel_size: 1
     entropy_from_logits_chunk_size: 2048
@@ -123,18 +123,18 @@ actor_rollout_ref:
 critic:
   strategy: fsdp2
   ppo_mini_batch_size: 8
-  ppo_micro_batch_size_per_gpu: 8
-  use_dynamic_bsz: false
-  ppo_max_token_len_per_gpu: 288
+  ppo_micro_batch_size_per_gpu: 1
+  use_dynamic_bsz: true
+  ppo_max_token_len_per_gpu: 576
   ppo_epochs: 1
   shuffle: false
   data_loader_seed: 42
   loss_agg_mode: token-mean
   loss_scale_factor: null
   ulysses_sequence_parallel_size: 1
-  forward_max_token_len_per_gpu: 288
-  forward_micro_batch_size_per_gpu: 8
-  forward_use_dynamic_bsz: false
+  forward_max_token_len_per_gpu: 384
+  forward_micro_batch_size_per_gpu: 1
+  forward_use_dynamic_bsz: true
   cliprange_value: 0.5
   model:
     path: HuggingFaceTB/SmolLM2-135M-Instruct
