@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from trainer.config.rehearsal import Rehearsal
 from trainer.config.schema import Config
 from trainer.rollout.settings import engine_settings
-from tuner.trials.protocol import Outcome, Request
+from tuner.trials.protocol import BROKEN, Outcome, Request
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,14 @@ class Bench:
     def needs_start(self, config: Config) -> bool:
         return engine_settings(config) != self._engine
 
-    def run(self, kind: Any, config: Config, log_name: str, **fields: Any) -> Outcome:
-        """A check gets new workers. What another process disturbed is run once more."""
+    def run(
+        self, kind: Any, config: Config, log_name: str, *, baseline: bool = False, **fields: Any
+    ) -> Outcome:
+        """A check gets new workers.
+
+        What another process disturbed is run once more. So is a ``baseline`` that crashed or hung, because
+        no other trial can stand in for it.
+        """
         request = Request(kind=kind, config=config, rehearsal=self.rehearsal, **fields)
         began = self.clock()
         outcome = self._once(request, self._folder / log_name)
@@ -44,6 +50,12 @@ class Bench:
             log.warning("Another process used the GPU meanwhile, so this is measured again.")
             if request.time_limit is not None:
                 request = request.model_copy(update={"time_limit": request.time_limit + began - self.clock()})
+            outcome = self._once(request, self._folder / log_name)
+        elif baseline and outcome.status in BROKEN:
+            log.warning(
+                "Your settings get a second try, after this %s in %s: %s",
+                *(outcome.status, outcome.failed_phase, outcome.cause[:200]),
+            )
             outcome = self._once(request, self._folder / log_name)
         return outcome
 

@@ -16,7 +16,7 @@ from tuner.search.folder import StudyFolder
 from tuner.search.proposer import Proposal, Proposer
 from tuner.search.verdict import in_words
 from tuner.space.space import Space
-from tuner.trials.protocol import Outcome
+from tuner.trials.protocol import BROKEN, Outcome
 
 log = logging.getLogger(__name__)
 
@@ -86,8 +86,8 @@ class Search:
             log.info("Resuming %s after %d trials.", self.folder.path, len(study.trials))
         # An error after the trials may have been the machine's, and is tried again. An OOM stands.
         if study.result is None:
-            study.checks = [check for check in study.checks if check.status not in failure.BROKEN]
-            study.finals = [final for final in study.finals if final.status not in failure.BROKEN]
+            study.checks = [check for check in study.checks if check.status not in BROKEN]
+            study.finals = [final for final in study.finals if final.status not in BROKEN]
         for trial in study.trials:
             proposer.tell(trial)
         for check in study.checks:
@@ -137,6 +137,7 @@ class Search:
             "trial",
             self.space.config(proposal.knobs),
             log_name,
+            baseline=number == 0,
             headroom_gib=self.study.hardware.headroom_gib if number else 0.0,
             phases=proposal.to_measure,
             give_up_after=proposal.give_up_after,

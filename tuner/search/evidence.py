@@ -8,7 +8,7 @@ from trainer.telemetry.events import SHARE_TOO_SMALL
 from tuner.estimate.memory import MemoryModel
 from tuner.records import CheckRecord, FinalRecord, Knobs, TrialRecord
 from tuner.space.space import Inputs, Space
-from tuner.trials.protocol import PhaseResult
+from tuner.trials.protocol import BROKEN, PhaseResult
 
 #: Times that differ by less than this share are equal, and the lower peak wins.
 TIE = 0.005
@@ -62,7 +62,9 @@ class Evidence:
                 self._ooms[phase].append(trial.knobs)
         self._needs.clear()
         self._ceilings.clear()
-        if trial.status not in ("ok", "pruned", "interrupted"):
+        # A phase that has run with these very inputs is not the cause of a crash.
+        excused = trial.status in BROKEN and self.measurement(self._culprit(trial), trial.knobs)
+        if trial.status not in ("ok", "pruned", "interrupted") and not excused:
             self._blame(trial.knobs, trial)
 
     def learn_failure(self, knobs: Knobs, failure: CheckRecord | FinalRecord) -> None:
@@ -151,13 +153,18 @@ class Evidence:
         retreat = (proven + failed) / 2 if proven else failed * (1 - MARGIN * 2 ** len(self._ooms[phase]))
         return max(proven, min(retreat, self.limits.usable_gib * (1 - MARGIN)))
 
-    def _blame(self, knobs: Knobs, failure: TrialRecord | CheckRecord | FinalRecord) -> str | None:
-        """Rule out the setting that failed. Returns its phase, if a rank's memory was the cause."""
+    def _culprit(self, failure: TrialRecord | CheckRecord | FinalRecord) -> str:
+        """The phase whose setting answers for the failure."""
         phase = failure.failed_phase or ""
         if phase == "save_checkpoint":
-            phase = "adv"  # like it, saving depends on the layout alone
-        elif phase == "update_weights" or phase not in self.space.phases:
-            phase = "gen"  # starting, waking and validating all come down to the engine's knobs
+            return "adv"  # like it, saving depends on the layout alone
+        if phase == "update_weights" or phase not in self.space.phases:
+            return "gen"  # starting, waking and validating all come down to the engine's knobs
+        return phase
+
+    def _blame(self, knobs: Knobs, failure: TrialRecord | CheckRecord | FinalRecord) -> str | None:
+        """Rule out the setting that failed. Returns its phase, if a rank's memory was the cause."""
+        phase = self._culprit(failure)
         self.failures[phase][self.space.inputs(phase, knobs)] = knobs
         self._ceilings.clear()
         on_cpu = self.space.job.trainer.device == "cpu"

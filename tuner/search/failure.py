@@ -5,8 +5,8 @@ import re
 from tuner.estimate.advice import cheapest_fix
 from tuner.records import CheckRecord, StudyRecord, TrialRecord
 from tuner.search.proposer import Proposer
+from tuner.trials.protocol import BROKEN
 
-BROKEN = ("error", "timeout")
 #: Errors in a row that end the trials, whatever they say.
 MAX_ERRORS = 3
 

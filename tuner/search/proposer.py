@@ -12,7 +12,7 @@ from tuner.search.planner import Combination, Planner
 from tuner.search.refine import suggestions
 from tuner.search.settings import CONTENDER, WORTH_A_TRIAL
 from tuner.space.space import Space
-from tuner.trials.protocol import Outcome, PhaseResult, Status
+from tuner.trials.protocol import BROKEN, Outcome, PhaseResult, Status
 
 #: A pass that is this much slower than its best cannot win, unless a new layout repays it elsewhere.
 HOPELESS = 1.3
@@ -166,9 +166,10 @@ class Proposer:
         return None
 
     def _if_new(self, knobs: Knobs | None, origin: str) -> Proposal | None:
-        if knobs is None or any(t.knobs == knobs and t.status != "interrupted" for t in self.trials):
-            return None
-        return self._proposal(knobs, origin)
+        """A config that crashed or hung counts as new once more. The baseline has had its second try."""
+        same = [trial for trial in self.trials if trial.knobs == knobs and trial.status != "interrupted"]
+        new = not same or (len(same) == 1 and same[0].number and same[0].status in BROKEN)
+        return self._proposal(knobs, origin) if knobs is not None and new else None
 
     def _proposal(self, knobs: Knobs, origin: str) -> Proposal:
         known = {phase: self.evidence.known(phase, knobs) for phase in self.space.phases}

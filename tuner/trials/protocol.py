@@ -8,6 +8,8 @@ from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.config.schema import Config
 
 Status = Literal["ok", "pruned", "oom", "host_oom", "timeout", "error", "interrupted"]
+#: The failures that say nothing about memory, and that may be the machine's and not the config's.
+BROKEN = ("error", "timeout")
 
 
 class Request(BaseModel):

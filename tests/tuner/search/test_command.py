@@ -10,7 +10,7 @@ import optuna
 import pytest
 import yaml
 
-from tests.support.faults import family
+from tests.support.faults import family, ranks
 from tests.support.models import make_model, make_parquet
 from tests.support.processes import Python, alive, wait_until
 from tuner.records import load_study
@@ -102,6 +102,19 @@ def test_a_search_survives_sigkill_and_sigterm_and_refuses_intruders(job, tmp_pa
     assert study.trials[: len(kept)] == kept
     assert (study.state, len(study.trials)) == ("finished", total)
     assert len(optuna.load_study(study_name=None, storage=f"sqlite:///{folder}/study.db").trials) == total
+
+
+def test_a_worker_killed_under_the_users_own_settings_does_not_end_the_search(job, tmp_path):
+    command = ["search", job, "--device", "cpu", "--weights", "random", "--out", "study", "--trials", 2]
+    with tuner(tmp_path, *command) as search:
+        search.until(lambda: "Measuring your own" in search.output and ranks(search))
+        for worker in ranks(search):
+            worker.kill()
+        assert search.wait() == 0, search.output
+    assert "second try" in search.output
+    study = load_study(tmp_path / "study")
+    assert study.trials[0].status == "ok"
+    assert "signal 9" in (tmp_path / "study" / study.trials[0].log).read_text()
 
 
 @contextmanager

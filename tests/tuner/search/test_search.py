@@ -344,6 +344,42 @@ def test_the_same_error_in_every_trial_stops_the_search_and_a_fixed_job_starts_a
     assert run(tmp_path, trials=1)[0].state == "finished"
 
 
+def crash_once(at, phase, status="error"):
+    """In the first request that ``at`` picks."""
+    left = [Outcome(status=status, cause="Rank 0 was killed by signal 9.", failed_phase=phase)]
+    return lambda request: left.pop() if left and at(request) else None
+
+
+@pytest.mark.parametrize(("kind", "status"), [("trial", "error"), ("trial", "timeout"), ("steps", "error")])
+def test_one_crash_of_the_users_settings_does_not_cost_the_baseline(tmp_path, caplog, kind, status):
+    job = make_space("grpo-7b").job
+    fault = crash_once(lambda request: (request.kind, request.config) == (kind, job), "update_actor", status)
+    study, _ = run(tmp_path, trials=3, fault=fault)
+    assert (study.trials[0].status, study.result.verdict) == ("ok", "faster")
+    assert "killed by signal 9" in caplog.text
+
+
+@pytest.mark.parametrize("phase", ["start", "gen", "adv"])
+def test_a_crash_rules_out_nothing_that_has_already_run(tmp_path, phase):
+    (tmp_path / "unbroken").mkdir()
+    space = f"knobs:\n  {LIMIT}: auto\n  {SHARE}: auto\n"
+    unbroken, _ = run(tmp_path / "unbroken", space=space)
+    study, pool = run(tmp_path, space=space, fault=crash_once(lambda request: request.headroom_gib, phase))
+    assert (study.trials[1].status, study.trials[1].failed_phase) == ("error", phase)
+    assert study.trials[2].knobs == study.trials[1].knobs
+    assert study.result.verdict == "faster"
+    found, usual = (pool.step_seconds(s.best_config, Lengths.typical(s.job)) for s in (study, unbroken))
+    assert found == pytest.approx(usual, rel=0.01)
+
+
+def test_a_config_that_crashes_twice_is_given_up(tmp_path):
+    crash = Outcome(status="error", cause="Segmentation fault.", failed_phase="start")
+    space = f"knobs:\n  {SHARE}: [0.75, 1]\n"
+    study, _ = run(tmp_path, space=space, fault=lambda r: crash if r.config.value(SHARE) < 1 else None)
+    assert [trial.status for trial in study.trials] == ["ok", "error", "error"]
+    assert study.result.verdict == "keep"
+
+
 def test_a_disturbed_trial_is_repeated(tmp_path):
     answers = [OOM.model_copy(update={"disturbed": True})]
     study, pool = run(tmp_path, trials=1, fault=lambda request: answers.pop() if answers else None)
