@@ -22,7 +22,8 @@ from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.config.schema import Config
-from tuner.records import BEST_FILE, LENGTHS_FILE, SUMMARY_FILE, Knobs, StudyRecord, load_study, replace_file
+from trainer.files import replace_file
+from tuner.records import BEST_FILE, LENGTHS_FILE, SUMMARY_FILE, Knobs, StudyRecord, load_study
 from tuner.search.describe import find_hardware
 from tuner.space.definition import Settings
 from tuner.trials.pool import WorkerPool

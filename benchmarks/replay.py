@@ -27,9 +27,10 @@ from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.config.roles import BATCHING_KEYS, UPDATES
 from trainer.config.rules import checked_shapes
 from trainer.config.schema import Config
+from trainer.files import replace_file
 from trainer.rollout.settings import engine_settings
 from tuner.estimate.memory import MemoryModel
-from tuner.records import Hardware, Knobs, replace_file
+from tuner.records import Hardware, Knobs
 from tuner.search.bench import Pool
 from tuner.search.costs import Costs
 from tuner.search.describe import find_hardware

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import os
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +12,8 @@ from pydantic import BaseModel, ValidationError
 
 from trainer.config.rehearsal import LogNormal
 from trainer.config.schema import Config
-from trainer.errors import InputError, RunError
+from trainer.errors import InputError
+from trainer.files import replace_file
 from tuner.trials.protocol import PhaseResult, Status
 
 FORMAT_VERSION = 1
@@ -223,18 +223,6 @@ def save_study(folder: Path, study: StudyRecord) -> None:
     replace_file(folder / TRIALS_FILE, f'{{"format_version": {FORMAT_VERSION}, "trials": [\n{rows}\n]}}\n')
     replace_file(folder / TABLE_FILE, _table(study))
     replace_file(folder / SUMMARY_FILE, study.model_dump_json(indent=1, exclude={"trials"}) + "\n")
-
-
-def replace_file(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.tmp")
-    try:
-        with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror}. What was saved before is intact.") from error
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A run's folder: which checkpoints it holds, and whose they are. Only rank 0 uses it."""
 
-import fcntl
 import itertools
 import json
 import logging
@@ -16,6 +15,7 @@ from pydantic import BaseModel
 
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
+from trainer.files import claim_folder
 from trainer.units import GIB
 
 log = logging.getLogger(__name__)
@@ -75,16 +75,8 @@ class RunFolder:
         self._settings = config.trainer
         self.path = Path(config.trainer.default_local_dir).expanduser()
         with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path / ".lock").open("w")
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"Another run uses {self.path}. Choose another trainer.default_local_dir."
-            ) from None
-        except OSError:
-            pass  # some cluster file systems have no locks
+            refusal = f"Another run uses {self.path}. Choose another trainer.default_local_dir."
+            self._lock = claim_folder(self.path, refusal)
         for leftover in self.path.glob("global_step_*.partial"):
             shutil.rmtree(leftover)
 

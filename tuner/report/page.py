@@ -8,8 +8,9 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from trainer.config.keys import nest
+from trainer.files import replace_file
 from trainer.yamlfile import dump_yaml
-from tuner.records import StudyRecord, load_study, replace_file
+from tuner.records import StudyRecord, load_study
 from tuner.report import search_plots, series, step_plots, words
 from tuner.report.answers import answers, caveats, headline
 from tuner.report.comparison import compare, groups, least_change

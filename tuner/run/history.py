@@ -10,7 +10,8 @@ from trainer.config.keys import FIELDS
 from trainer.config.rehearsal import Rehearsal
 from trainer.config.rules import problems
 from trainer.config.schema import Config
-from trainer.errors import InputError, RunError
+from trainer.errors import InputError
+from trainer.files import replace_file
 
 FILE_NAME = "step_downs.json"
 
@@ -49,13 +50,8 @@ class History:
         step = StepDown(phase=phase, cause=cause, before=before, after=changes, setting=self._setting)
         self._apply(step)
         self._recorded.append(step)
-        draft = self.path.with_suffix(".tmp")
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(_FILE.dump_json(self._recorded, indent=2))
-            draft.replace(self.path)
-        except OSError as error:
-            raise RunError(f"Cannot record the step-down in {self.path}: {error.strerror}.") from error
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(self.path, _FILE.dump_json(self._recorded, indent=2).decode())
         return step
 
     def _apply(self, step: StepDown) -> None:

@@ -1,6 +1,5 @@
 """A study's folder while a search writes to it: one writer, and nothing finished is ever lost."""
 
-import fcntl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,13 +11,13 @@ from trainer.config.keys import FIELDS
 from trainer.config.load import dump_config
 from trainer.config.rehearsal import Lengths
 from trainer.errors import InputError, RunError
+from trainer.files import claim_folder, replace_file
 from tuner import records
-from tuner.records import Contents, StudyRecord, TrialRecord, load_study, replace_file, save_study
+from tuner.records import Contents, StudyRecord, TrialRecord, load_study, save_study
 from tuner.search.database import sync_database
 
 #: The running trial as it will be recorded if the search is killed.
 _RUNNING_FILE = ".running.json"
-_LOCK_FILE = ".lock"
 
 
 class StudyFolder:
@@ -79,17 +78,12 @@ class StudyFolder:
 def open_folder(path: Path, new: StudyRecord, elapsed: Callable[[], float]) -> Iterator[StudyFolder]:
     """Start the study, or resume the one that is there if it is of the same thing."""
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock = (path / _LOCK_FILE).open("w")
+        lock = claim_folder(path, f"Another search is writing to {path}. Wait, or give another --out.")
     except (FileExistsError, NotADirectoryError) as error:
         raise InputError(f"--out {path} is not a folder.") from error
     except OSError as error:
         raise RunError(f"Cannot write to the study's folder {path}: {error.strerror}.") from error
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another search is writing to {path}. Wait, or give another --out.") from None
         old = _resumable(path, new)
         folder = StudyFolder(path, old or new, elapsed)
         if old:

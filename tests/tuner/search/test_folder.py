@@ -2,8 +2,10 @@
 
 import csv
 import errno
+import fcntl
 import json
 import os
+import resource
 import shutil
 from pathlib import Path
 
@@ -131,6 +133,29 @@ def test_a_full_or_read_only_disk_leaves_the_study_intact(folder, monkeypatch, c
     with pytest.raises(RunError, match=os.strerror(code)):
         run(folder, trials=4)
     assert load_study(folder) == before
+
+
+def test_a_write_that_fails_halfway_leaves_every_file_as_it_was(folder):
+    def contents():
+        return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+
+    before, limits = contents(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    study = load_study(folder)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before["trials.json"]) // 2, limits[1]))
+    try:
+        with pytest.raises(RunError, match=r"trials\.json: File too large"):
+            save_study(folder, study)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents() == before
+
+
+def test_a_file_system_without_locks_holds_a_study(folder, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert len(run(folder, trials=4)[0].trials) == 4
 
 
 def test_trials_csv_has_a_line_a_trial_and_no_formula(folder):
