@@ -20,6 +20,8 @@ def compute_score(data_source, solution_str, ground_truth, extra_info, fault=Non
     calls += 1
     if fault == "raises" and extra_info["index"] == 5:
         raise ValueError("no such answer")
+    if fault == "sandbox" and extra_info["index"] == 5:
+        raise RuntimeError("the answer's program ran out of memory")
     if fault == "hangs" and extra_info["index"] == 5:
         time.sleep(600)
     if fault == "undefined" and extra_info["index"] == 5:

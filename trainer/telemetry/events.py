@@ -49,6 +49,8 @@ def failure_kind(error: BaseException) -> str:
     """One of ``input``, ``oom``, ``host_oom`` and ``error``."""
     if isinstance(error, InputError):
         return "input"
+    if isinstance(error, RunError):  # it may quote a reward function, whose words prove nothing
+        return "error"
     cause: BaseException | None = error
     while cause is not None:
         text = str(cause).lower()

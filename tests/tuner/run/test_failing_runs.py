@@ -25,7 +25,12 @@ main()
 @slow
 @pytest.mark.parametrize(
     ("fault", "ranks", "words"),
-    [("raises", 2, "no such answer"), ("hangs", 1, "reward.timeout"), ("undefined", 1, "nan")],
+    [
+        ("raises", 2, "no such answer"),
+        ("sandbox", 1, "program ran out of memory"),
+        ("hangs", 1, "reward.timeout"),
+        ("undefined", 1, "nan"),
+    ],
 )
 def test_a_broken_reward_names_the_row(tiny_job, tmp_path, fault, ranks, words):
     output = train(
@@ -35,6 +40,7 @@ def test_a_broken_reward_names_the_row(tiny_job, tmp_path, fault, ranks, words):
     assert "train.parquet, row 6" in error, output
     assert words in error
     assert "by peer" not in output
+    assert not (tmp_path / "run/step_downs.json").exists()
 
 
 @slow
