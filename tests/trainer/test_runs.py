@@ -214,6 +214,13 @@ def test_another_model_data_set_and_algorithm_are_refused(job, unbroken, tmp_pat
     assert metrics(out) == metrics(unbroken)
 
 
+def test_a_run_does_not_resume_under_a_new_reward_model(job, unbroken, tmp_path):
+    classifier = make_model(tmp_path / "classifier", "qwen3", classifier=True, seed=1)
+    scorer = ["reward.reward_model.enable=true", f"reward.reward_model.model_path={classifier}"]
+    printed = train(job, cut_after_step_3(unbroken, tmp_path), *scorer, status=2)
+    assert "reward.reward_model.enable: False then, True now" in printed
+
+
 def test_a_reward_model_scores_validation_where_there_is_no_function(job, tmp_path):
     classifier = str(make_model(tmp_path / "classifier", "qwen3", classifier=True, seed=1))
     scorer = {"enable": True, "model_path": classifier, "max_length": 64, "fsdp_config.param_offload": True}

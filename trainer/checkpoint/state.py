@@ -33,6 +33,7 @@ SAME_JOB = (
     "actor_rollout_ref.actor.use_kl_loss",
     "actor_rollout_ref.actor.loss_agg_mode",
     "actor_rollout_ref.rollout.n",
+    "reward.reward_model.enable",
     "data.train_batch_size",
     "data.shuffle",
     "data.seed",
