@@ -180,6 +180,14 @@ def test_a_resumed_search_follows_its_command_and_refuses_changed_files(job, tmp
     assert "the actor's intermediate: 48 there, 96 now" in finish(tmp_path, *command, status=2)
 
 
+@pytest.mark.parametrize("key", ["data.train_files", "reward.custom_reward_function.path"])
+def test_a_damaged_file_is_named_before_a_study_begins(job, tmp_path, key):
+    name = "cut.parquet" if key.startswith("data") else "cut.py"
+    (tmp_path / name).write_text("def compute_score(")
+    assert name in finish(tmp_path, "search", job, "--device", "cpu", f"{key}={name}", status=2)
+    assert not (tmp_path / "reports").exists()
+
+
 def test_a_real_memory_cap_that_nothing_fits_emits_nothing(job, tmp_path):
     arguments = ["--device", "cpu", "--weights", "random", "--gpu-memory", 0.1, "--out", "study"]
     assert "Nothing fits" in finish(tmp_path, "search", job, *arguments, status=1)
