@@ -7,3 +7,7 @@ class InputError(Exception):
 
 class RunError(Exception):
     """A failure whose message says it all. Commands print it with no traceback and exit 1."""
+
+
+class RewardError(RunError):
+    """The user's reward function failed. The message quotes it, so its words prove nothing about memory."""

@@ -17,7 +17,7 @@ from typing import Self
 from trainer.config.schema import Config, RewardFunction
 from trainer.data import scorers
 from trainer.data.rows import Row
-from trainer.errors import InputError, RunError
+from trainer.errors import InputError, RewardError
 
 SCRIPT = Path(__file__).with_name("reward_process.py")
 BEAT_SECONDS = 1.0
@@ -124,7 +124,7 @@ class _Child:
         for row, _ in responses:
             if isinstance(reply := self._reply(self._timeout), str):
                 function = f"{self._function.name} in {self._function.path}"
-                raise RunError(f"On {row.origin}, the reward function {function} {reply}.")
+                raise RewardError(f"On {row.origin}, the reward function {function} {reply}.")
             scores.append(reply)
         return scores
 

@@ -5,7 +5,7 @@ import os
 import time
 from typing import Any
 
-from trainer.errors import InputError, RunError
+from trainer.errors import InputError, RewardError, RunError
 
 EVENTS_VARIABLE = "TRAINER_EVENTS_FD"
 #: vLLM's words when its share of the card is too small for the weights and one sequence.
@@ -49,7 +49,7 @@ def failure_kind(error: BaseException) -> str:
     """One of ``input``, ``oom``, ``host_oom`` and ``error``."""
     if isinstance(error, InputError):
         return "input"
-    if isinstance(error, RunError):  # it may quote a reward function, whose words prove nothing
+    if isinstance(error, RewardError):
         return "error"
     cause: BaseException | None = error
     while cause is not None:
