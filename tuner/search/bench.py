@@ -35,29 +35,30 @@ class Bench:
         return engine_settings(config) != self._engine
 
     def run(
-        self, kind: Any, config: Config, log_name: str, *, baseline: bool = False, **fields: Any
+        self, kind: Any, config: Config, log_name: str, *, optional: bool = False, **fields: Any
     ) -> Outcome:
         """A check gets new workers.
 
-        What another process disturbed is run once more. So is a ``baseline`` that crashed or hung, because
-        no other trial can stand in for it.
+        What another process disturbed is run once more. So is what crashed or hung, unless it is
+        ``optional``: the search can go on without it.
         """
         request = Request(kind=kind, config=config, rehearsal=self.rehearsal, **fields)
-        began = self.clock()
-        outcome = self._once(request, self._folder / log_name)
-        settled = outcome.status == "interrupted" or (kind == "check" and outcome.status == "ok")
-        if outcome.disturbed and not settled:
-            log.warning("Another process used the GPU meanwhile, so this is measured again.")
-            if request.time_limit is not None:
-                request = request.model_copy(update={"time_limit": request.time_limit + began - self.clock()})
+        deadline = None if request.time_limit is None else self.clock() + request.time_limit
+        forgives_sharing, forgives_crash = True, not optional
+        while True:
             outcome = self._once(request, self._folder / log_name)
-        elif baseline and outcome.status in BROKEN:
-            log.warning(
-                "Your settings get a second try, after this %s in %s: %s",
-                *(outcome.status, outcome.failed_phase, outcome.cause[:200]),
-            )
-            outcome = self._once(request, self._folder / log_name)
-        return outcome
+            settled = outcome.status == "interrupted" or (kind == "check" and outcome.status == "ok")
+            if outcome.disturbed and not settled and forgives_sharing:
+                forgives_sharing = False
+                log.warning("Another process used the GPU meanwhile, so this is measured again.")
+            elif outcome.status in BROKEN and forgives_crash:
+                forgives_crash = False
+                ending = f"{outcome.status} in {outcome.failed_phase}: {outcome.cause[:200]}"
+                log.warning("This gets a second try, after the %s", ending)
+            else:
+                return outcome
+            if deadline is not None:
+                request = request.model_copy(update={"time_limit": deadline - self.clock()})
 
     def _once(self, request: Request, log_file: Path) -> Outcome:
         self._before_request()

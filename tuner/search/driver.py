@@ -137,7 +137,7 @@ class Search:
             "trial",
             self.space.config(proposal.knobs),
             log_name,
-            baseline=number == 0,
+            optional=number > 0,
             headroom_gib=self.study.hardware.headroom_gib if number else 0.0,
             phases=proposal.to_measure,
             give_up_after=proposal.give_up_after,

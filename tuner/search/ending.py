@@ -152,9 +152,7 @@ class Ending:
         return max(affordable, MIN_ROUNDS if len(contenders) > 1 else 0)
 
     def _repeat(self, final: FinalRecord, place: str) -> None:
-        outcome = self.bench.run(
-            "steps", self._config(final.trial), "logs/finals.log", baseline=not final.trial
-        )
+        outcome = self.bench.run("steps", self._config(final.trial), "logs/finals.log")
         if outcome.status == "ok":
             final.repeats.append(Repeat(seconds=outcome.step_seconds[0], phases=outcome.steps[0]))
             log.info("Finals %s: %s, %.3g s a step.", place, _name(final.trial), outcome.step_seconds[0])

@@ -39,6 +39,7 @@ class Evidence:
         self.failures: dict[str, dict[Inputs, Knobs]] = defaultdict(dict)
         self._ooms: dict[str, list[Knobs]] = defaultdict(list)
         self._unsafe: dict[str, list[Knobs]] = defaultdict(list)  # OOMs in the worst case
+        self._excused: list[Knobs] = []  # crashed in a phase that had run with the same inputs
         self._host_limit = limits.host_gib
         self._starved_share = 0.0
         self._needs: dict[tuple[str, Inputs], float] = {}
@@ -62,9 +63,9 @@ class Evidence:
                 self._ooms[phase].append(trial.knobs)
         self._needs.clear()
         self._ceilings.clear()
-        # A phase that has run with these very inputs is not the cause of a crash.
-        excused = trial.status in BROKEN and self.measurement(self._culprit(trial), trial.knobs)
-        if trial.status not in ("ok", "pruned", "interrupted") and not excused:
+        if trial.status in BROKEN and self.measurement(self._culprit(trial), trial.knobs):
+            self._excuse(trial.knobs)
+        elif trial.status not in ("ok", "pruned", "interrupted"):
             self._blame(trial.knobs, trial)
 
     def learn_failure(self, knobs: Knobs, failure: CheckRecord | FinalRecord) -> None:
@@ -152,6 +153,14 @@ class Evidence:
         proven = max((need for need in fitted if need < failed), default=0.0)
         retreat = (proven + failed) / 2 if proven else failed * (1 - MARGIN * 2 ** len(self._ooms[phase]))
         return max(proven, min(retreat, self.limits.usable_gib * (1 - MARGIN)))
+
+    def _excuse(self, knobs: Knobs) -> None:
+        """A setting that has run is not the cause of a crash. The second time, what is new must be."""
+        if knobs in self._excused:
+            for phase in self.space.phases:
+                if not self.measurement(phase, knobs):
+                    self.failures[phase][self.space.inputs(phase, knobs)] = knobs
+        self._excused.append(knobs)
 
     def _culprit(self, failure: TrialRecord | CheckRecord | FinalRecord) -> str:
         """The phase whose setting answers for the failure."""

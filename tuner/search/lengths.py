@@ -30,7 +30,7 @@ def wants_rollout(space: Space, bench: Bench, starter: bool) -> bool:
 def rolled_out_lengths(space: Space, bench: Bench, lean: Knobs) -> Lengths | None:
     """From one real rollout: under the user's settings or, if memory fails those, under ``lean`` ones."""
     log.info("Rolling out one batch to learn the job's lengths.")
-    outcome = bench.run("lengths", space.job, "logs/lengths.log", baseline=True)
+    outcome = bench.run("lengths", space.job, "logs/lengths.log")
     if outcome.status in ("oom", "host_oom") and lean != space.own:
         outcome = bench.run("lengths", space.config(lean), "logs/lengths.log")
     if outcome.lengths is None:

@@ -186,7 +186,8 @@ def leaves(value, path=()):
 
 def test_the_sample_study_resumes_with_all_that_it_stored(tmp_path):
     copy = shutil.copytree(SAMPLE, tmp_path / "sample")
-    with open_folder(copy, load_study(SAMPLE), lambda: 0.0):
+    new = load_study(SAMPLE).model_copy(update={"trials": [], "checks": [], "finals": [], "result": None})
+    with open_folder(copy, new, lambda: 0.0):
         pass
     for name in ("summary.json", "trials.json"):
         stored, saved = (leaves(json.loads((each / name).read_text())) for each in (SAMPLE, copy))

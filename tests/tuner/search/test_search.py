@@ -17,6 +17,7 @@ from tuner.trials.protocol import Outcome
 LIMIT, SHARE = KEYS["update_actor", "limit"], KEYS["update_actor", "share"]
 UTILIZATION = KEYS["gen", "gpu_memory_utilization"]
 OOM = Outcome(status="oom", cause="CUDA out of memory.", failed_phase="update_actor")
+CRASH = Outcome(status="error", cause="Segmentation fault.", failed_phase="start")
 
 
 def run(folder, job="grpo-7b", *overrides, space="quick", trials=None, budget=float("inf"), **pool):
@@ -372,12 +373,30 @@ def test_a_crash_rules_out_nothing_that_has_already_run(tmp_path, phase):
     assert found == pytest.approx(usual, rel=0.01)
 
 
-def test_a_config_that_crashes_twice_is_given_up(tmp_path):
-    crash = Outcome(status="error", cause="Segmentation fault.", failed_phase="start")
+@pytest.mark.parametrize("kind", ["check", "steps"])
+def test_one_crash_of_the_winner_does_not_cost_it_its_place(tmp_path, kind):
     space = f"knobs:\n  {SHARE}: [0.75, 1]\n"
-    study, _ = run(tmp_path, space=space, fault=lambda r: crash if r.config.value(SHARE) < 1 else None)
-    assert [trial.status for trial in study.trials] == ["ok", "error", "error"]
-    assert study.result.verdict == "keep"
+    fault = crash_once(lambda request: request.kind == kind and request.config.value(SHARE) < 1, "start")
+    study, _ = run(tmp_path, space=space, fault=fault)
+    assert (study.result.verdict, study.result.changed) == ("faster", {SHARE: 0.75})
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_crash_and_a_disturbance_are_each_forgiven_once(tmp_path, order):
+    answers = [CRASH, OOM.model_copy(update={"disturbed": True})][::order]
+    study, pool = run(tmp_path, trials=1, fault=lambda request: answers.pop() if answers else None)
+    assert (len(of_kind(pool, "trial")), study.trials[0].status) == (3, "ok")
+
+
+def test_a_config_that_crashes_twice_is_given_up_for_the_next_best(tmp_path):
+    study, _ = run(tmp_path, "ppo-7b", space="default", fault=lambda r: r.config.value(SHARE) < 1 and CRASH)
+    assert [trial.status for trial in study.trials[:3]] == ["ok", "error", "error"]
+    assert study.result.verdict == "faster"
+
+
+def test_a_winner_that_always_crashes_in_its_check_is_not_emitted(tmp_path):
+    study, _ = run(tmp_path, trials=2, fault=lambda request: request.kind == "check" and CRASH)
+    assert (study.state, (tmp_path / "best.yaml").exists()) == ("failed", False)
 
 
 def test_a_disturbed_trial_is_repeated(tmp_path):
