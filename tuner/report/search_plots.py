@@ -7,6 +7,7 @@ from tuner.report import series, style, words
 from tuner.report.comparison import Comparison
 from tuner.report.series import KnobCurve, KnobPoint, Point
 from tuner.report.style import Spec, axis, figure, scatter
+from tuner.trials.protocol import BROKEN
 
 _CURVE = {"color": style.ACCENT, "width": 2}
 _MIXED = {"color": style.BEFORE, "width": 1.5, "dash": "dot"}
@@ -58,7 +59,7 @@ def progress(study: StudyRecord, best: dict[int, float]) -> Spec:
         marks("Fits", ended("ok"), style.TRIAL_MARK, lane=False),
         marks("Stopped early", ended("pruned", "interrupted"), stopped),
         marks("Out of memory", ended("oom", "host_oom"), style.FAILURE_MARK),
-        marks("Error or hang", ended("error", "timeout"), broken),
+        marks("Error or hang", ended(*BROKEN), broken),
     ]
     below: Spec = {"tickvals": [0], "ticktext": ["none"], "showgrid": False, "range": [-1, 1]}
     every = max(1, len(study.trials) // 8)
