@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import RunError
+from trainer.files import replace_file
 
 STEP = "training/global_step"
 
@@ -44,9 +45,7 @@ class MetricsFile:
         if content.startswith(kept):
             self._file.truncate(len(kept))
             return
-        staged = self._path.with_suffix(".tmp")
-        staged.write_bytes(kept)
-        staged.replace(self._path)
+        replace_file(self._path, kept)
         self._file.close()
         self._file = self._path.open("a+b", buffering=0)
 

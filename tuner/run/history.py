@@ -51,7 +51,7 @@ class History:
         self._apply(step)
         self._recorded.append(step)
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(self.path, _FILE.dump_json(self._recorded, indent=2).decode())
+        replace_file(self.path, _FILE.dump_json(self._recorded, indent=2))
         return step
 
     def _apply(self, step: StepDown) -> None:
