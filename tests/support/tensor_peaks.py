@@ -101,6 +101,8 @@ def measure(case, world):
 
 
 if __name__ == "__main__":
+    # The bf16 cases stand for a GPU. On some CPUs, oneDNN gives each bf16 product an fp32 scratch copy.
+    torch.backends.mkldnn.enabled = False
     cases = json.loads(Path(sys.argv[1]).read_text())
     world = join(Config.model_validate(cases[0]["config"]), emulate=True)
     Path(sys.argv[2]).write_text(json.dumps([measure(case, world) for case in cases]))
