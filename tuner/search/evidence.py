@@ -3,7 +3,9 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 
+from trainer.config.roles import BATCHING_KEYS
 from trainer.telemetry.events import SHARE_TOO_SMALL
 from tuner.estimate.memory import MemoryModel
 from tuner.records import CheckRecord, FinalRecord, Knobs, TrialRecord
@@ -12,7 +14,7 @@ from tuner.trials.protocol import BROKEN, PhaseResult
 
 #: Times that differ by less than this share are equal, and the lower peak wins.
 TIE = 0.005
-#: The share of the usable memory that is left to the memory model's error. An OOM costs a restart.
+#: The share of the usable memory that is left to an uncorrected model's error. An OOM costs a restart.
 MARGIN = 0.02
 #: A phase may flush the allocator's cache as it takes over from the last one. More often is thrash.
 MAX_RETRIES = 2
@@ -146,13 +148,17 @@ class Evidence:
 
     def _ceiling(self, phase: str) -> float:
         """The largest predicted need worth a trial: after an OOM, halfway back to what has fitted."""
-        failed = min((self.need(phase, knobs) for knobs in self._ooms[phase]), default=math.inf)
-        fitted = [
-            self.need(phase, m.knobs) for m in self.results[phase].values() if m.fits and not m.doubtful
-        ]
-        proven = max((need for need in fitted if need < failed), default=0.0)
-        retreat = (proven + failed) / 2 if proven else failed * (1 - MARGIN * 2 ** len(self._ooms[phase]))
-        return max(proven, min(retreat, self.limits.usable_gib * (1 - MARGIN)))
+        usable, measured = self.limits.usable_gib, self.results[phase].values()
+        failed = sorted(self.need(phase, knobs) for knobs in self._ooms[phase]) or [math.inf]
+        fitted = [self.need(phase, m.knobs) for m in measured if m.fits and not m.doubtful]
+        proven = max((need for need in fitted if need < failed[0]), default=0.0)
+        if not proven:  # twice as far back for each retreat that was not far enough
+            retreats = sum(lower < higher * (1 - MARGIN) for lower, higher in pairwise(failed))
+            return min(failed[0] * (1 - 2 * MARGIN * 2**retreats), usable * (1 - MARGIN))
+        if failed[0] - proven < usable * MARGIN:
+            return proven
+        corrected = phase in BATCHING_KEYS and len(measured) >= 2  # in both its offset and its scale
+        return max(proven, min((proven + failed[0]) / 2, usable if corrected else usable * (1 - MARGIN)))
 
     def _excuse(self, knobs: Knobs) -> None:
         """A setting that has run is not the cause of a crash. The second time, what is new must be."""

@@ -123,9 +123,10 @@ class Chooser:
         return self.costs.relative(phase, new) < self.costs.relative(phase, old) * (1 - worth)
 
     def _misses(self, phase: str, best: Knobs) -> int:
-        """Settings that should have beaten the best, and failed or did not."""
-        tried, layout = self.evidence.settings(phase), self.space.layout(best)
-        return sum(self.space.layout(k) == layout and self._promises(phase, k, best) for k in tried)
+        """Settings that had room and should have beaten the best, but did not."""
+        layout = self.space.layout(best)
+        tried = (knobs for knobs in self.evidence.settings(phase) if self.space.layout(knobs) == layout)
+        return sum(self._promises(phase, k, best) and self.evidence.roomy(phase, k) for k in tried)
 
     def _probes(self, phase: str, best: Knobs) -> Iterator[Knobs]:
         """One step, taken once, along each knob that the cost model cannot rank."""

@@ -217,6 +217,35 @@ def test_allocator_thrash_does_not_fit(tmp_path):
     assert pool.needs(study.best_config)["update_actor"] <= 60
 
 
+def test_two_failures_at_one_need_make_one_retreat_and_the_search_climbs_back(tmp_path):
+    """The need is nearly all weights and optimizer, so a long retreat ends at offloaded activations."""
+    space = make_space("ppo-7b-40g")
+    pool, honest = (SimulatedPool(space, card_gib=40.0, hunger=1.0) for _ in range(2))
+
+    def thrash(request):
+        outcome = honest.run(request, None)
+        actor = outcome.steps[0].get("update_actor")
+        if actor and actor.need_gib > 36.5 and len(pool.requests) > 2:  # not in the first fit's trial
+            actor.retries = 4
+        return outcome
+
+    pool.fault = thrash
+    study = search(tmp_path, space, pool)
+    assert "thrash" in study.checks[0].cause
+    retreat, climb = (trial.phases["update_actor"].need_gib for trial in study.trials[-2:])
+    assert 35 < retreat < climb < 36.5
+    assert not study.best_config.actor_rollout_ref.model.enable_activation_offload
+
+
+def test_a_setting_close_to_the_limit_gets_its_trial_once_the_model_is_corrected(tmp_path):
+    space = f"knobs:\n  {SHARE}: 0\n  {LIMIT}: [4096, 16384]\n"
+    job = make_space("grpo-7b").job.with_values({SHARE: 0.0, LIMIT: 16384})
+    need = SimulatedPool(make_space("grpo-7b"), hunger=1.0).needs(job)["update_actor"]
+    study, _ = run(tmp_path, space=space, hunger=1.0, card_gib=need / 0.99 / 0.95)
+    assert [trial.knobs[LIMIT] for trial in study.trials[1:]] == [4096, 16384]
+    assert study.result.knobs[LIMIT] == 16384
+
+
 def test_a_hopeless_setting_is_pruned_and_an_exhausted_space_ends_the_search(tmp_path):
     offload = KEYS["update_actor", "activation_offload"]
     study, _ = run(tmp_path, space=f"knobs:\n  {offload}: auto\n", trials=9)
