@@ -44,6 +44,7 @@ OFFLOADS = (
     f"{ACTOR}.fsdp_config.param_offload",
 )
 REHEARSED_STEPS, BASELINE_STEPS = 3, 2
+OWN_TIME = "The same with each step's own generation time"
 
 
 class Reference(BaseModel):
@@ -170,12 +171,11 @@ def column(study: StudyRecord, figures: Reference) -> Iterator[tuple[str, str]]:
         yield "÷ hand-tuned", f"{result.gain:.3f} ± {result.spread:.3f}"
         clock = {final.trial: final.seconds for final in study.finals if final.status == "ok"}
         if winner := result.best.trial:
-            yield "The same with each step's own generation time", f"{clock[0] / clock[winner]:.3f}"
+            yield OWN_TIME, f"{clock[0] / clock[winner]:.3f}"
     elif figures.offloaded:
         least = figures.least_offload or len(OFFLOADS)
         yield "÷ hand-tuned", f"{over(figures.offloaded[least])} (with {least} offloads)"
-    if figures.offloaded_longest:
-        yield "That baseline at maximum lengths", _at_maximum(figures.offloaded_longest)
+        yield OWN_TIME, over(figures.offloaded[least])
     if figures.checklist:
         yield "÷ checklist", over(figures.checklist)
     if figures.rehearsal:
@@ -186,6 +186,8 @@ def column(study: StudyRecord, figures: Reference) -> Iterator[tuple[str, str]]:
         )
     if figures.longest:
         yield "A step at maximum lengths", _at_maximum(figures.longest)
+    if figures.offloaded_longest:
+        yield "The same with hand-tuned settings", _at_maximum(figures.offloaded_longest)
 
 
 def _at_maximum(outcome: Outcome) -> str:
@@ -194,7 +196,7 @@ def _at_maximum(outcome: Outcome) -> str:
 
 
 def table(folders: list[Path]) -> str:
-    columns = {folder.name: dict(column(load_study(folder), Reference.of(folder))) for folder in folders}
+    columns = {each.name: dict(column(load_study(each), Reference.of(each))) for each in sorted(folders)}
     rows = [["", *(f"`{name}`" for name in columns)], ["---"] * (1 + len(columns))]
     for name in dict.fromkeys(name for cells in columns.values() for name in cells):
         rows.append([name, *(cells.get(name, "not measured") for cells in columns.values())])

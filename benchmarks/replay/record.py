@@ -1,0 +1,74 @@
+"""Filling the table on a GPU."""
+
+import math
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.replay.table import Table, cell, settings
+from trainer.config.rehearsal import Lengths, Rehearsal
+from trainer.config.roles import BATCHING_KEYS
+from trainer.files import replace_file
+from trainer.rollout.settings import engine_settings
+from tuner.estimate.memory import MemoryModel
+from tuner.records import Knobs
+from tuner.search.bench import Pool
+from tuner.search.evidence import MARGIN
+from tuner.space.knobs import ENGINE_PHASES
+from tuner.space.space import Space
+from tuner.trials.protocol import Request
+
+
+def record(table: Table, file: Path, pool: Pool) -> None:
+    """Nothing is withheld, and a setting's measured need decides later whether it leaves the headroom."""
+    space, card = table.space(), table.hardware.card_gib or math.inf
+    model = MemoryModel(space.ranges.shapes, card)
+    rehearsal = Rehearsal(
+        random_weights=True,
+        emulate=space.ranges.emulated,
+        gpu_memory_gib=table.hardware.card_gib,
+        lengths=Lengths.typical(table.job),
+    )
+    knobs, engine = space.own, None
+    while pending := dict(_pending(table, space, model, knobs)):
+        for setting in pending.values():
+            knobs = knobs | setting
+        config, began = space.config(knobs), time.monotonic()
+        request = Request(kind="trial", config=config, rehearsal=rehearsal, phases=tuple(pending))
+        outcome = pool.run(request, file.with_suffix(".log"))
+        if outcome.status not in ("ok", "oom"):
+            raise SystemExit(f"{outcome.status} in {outcome.failed_phase}: {outcome.cause}")
+        for phase, result in (outcome.steps[0] if outcome.steps else {}).items():
+            table.results[cell(space, phase, knobs)] = result
+            if result.need_gib is not None:
+                model.observe(config, phase, result.need_gib)
+        if outcome.status == "oom":
+            for phase in [outcome.failed_phase] if outcome.failed_phase in BATCHING_KEYS else ENGINE_PHASES:
+                table.results[cell(space, phase or "", knobs)] = None
+            knobs = space.own
+        if engine != engine_settings(config):
+            table.starts.append(outcome.start_seconds)
+        engine = engine_settings(config) if outcome.status == "ok" else None
+        table.wall_seconds += max(0.0, time.monotonic() - began - outcome.start_seconds)
+        replace_file(file, table.model_dump_json(indent=1))
+        print(f"{len(table.results)} cells after {table.wall_seconds + sum(table.starts):.0f} s", flush=True)
+    replace_file(file, table.model_dump_json(indent=1))
+
+
+def _pending(table: Table, space: Space, model: MemoryModel, knobs: Knobs) -> Iterator[tuple[str, Knobs]]:
+    """For each phase, its next setting that is not in the table. An OOM would cost a restart."""
+    for phase in space.phases:
+        for setting in settings(space, phase):
+            name, config = cell(space, phase, knobs | setting), space.config(knobs | setting)
+            if name in table.results:
+                continue
+            needs = model.phases(config)
+            need = max(
+                needs[each].need_gib for each in (ENGINE_PHASES if phase in ENGINE_PHASES else [phase])
+            )
+            starved = phase in ENGINE_PHASES and model.engine_problem(config)
+            if not starved and need <= model.card_gib * (1 - MARGIN):
+                yield phase, setting
+                break
+            table.results[name] = None
+            table.estimated.append(name)

@@ -1,0 +1,141 @@
+"""What each sampler spends on the table until it is near the best."""
+
+import math
+import random
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import optuna
+
+from benchmarks.replay.table import Table, cell, pool_generation, settings
+from trainer.config.rehearsal import Lengths
+from tuner.estimate.memory import MemoryModel
+from tuner.records import Knobs
+from tuner.search.evidence import MAX_RETRIES, Limits
+from tuner.search.proposer import Proposer
+from tuner.space.space import Space
+from tuner.trials.protocol import Outcome, PhaseResult
+
+WITHIN, NOISE, SEEDS, MAX_TRIALS = 0.02, 0.005, 20, 200
+
+
+class Effort(NamedTuple):
+    seconds: float
+    gave_up: bool = False  # so it would need more
+
+    def __str__(self) -> str:
+        return "never" if self.seconds == math.inf else f"{'over ' * self.gave_up}{self.seconds:,.0f}"
+
+
+class Replay:
+    """The table in the workers' place, with a meter of GPU-seconds."""
+
+    def __init__(self, table: Table, space: Space, seed: int) -> None:
+        self.table, self.space, self.seed, self.spent = table, space, seed, 0.0
+        self.usable = table.hardware.usable_gib or math.inf
+        self._noise = random.Random(seed)
+        self._engine: object = None
+        timed = {name: result.seconds * result.share for name, result in table.results.items() if result}
+        generating = sum(seconds for name, seconds in timed.items() if name.split()[0] == "gen")
+        self._with_warm_up = max(1.0, (table.wall_seconds - generating) / (sum(timed.values()) - generating))
+        fastest = (min(self._seconds(p, space.own | s) for s in settings(space, p)) for p in space.phases)
+        self.best_seconds = sum(fastest)
+
+    def good_enough(self, knobs: Knobs) -> bool:
+        return sum(self._seconds(phase, knobs) for phase in self.space.phases) <= self.best_seconds * (
+            1 + WITHIN
+        )
+
+    def run(self, knobs: Knobs, phases: tuple[str, ...]) -> Outcome:
+        """The first trial has the whole card, as in a search."""
+        room = self.usable if self.spent else math.inf
+        engine = self.space.inputs("gen", knobs)
+        if phases and engine != self._engine:
+            first, *restarts = self.table.starts
+            self.spent += statistics.median(restarts) if self.spent and restarts else first
+            self._engine = engine
+        results: dict[str, PhaseResult] = {}
+        for phase in phases:
+            result = self.table.results[cell(self.space, phase, knobs)]
+            if result is None or (result.need_gib or 0) > room:
+                self._engine = None
+                return Outcome(status="oom", failed_phase=phase, steps=[results])
+            self.spent += result.seconds * result.share * (1 if phase == "gen" else self._with_warm_up)
+            results[phase] = result.model_copy(
+                update={"seconds": result.seconds * self._noise.gauss(1, NOISE)}
+            )
+        return Outcome(status="ok", steps=[results])
+
+    def _seconds(self, phase: str, knobs: Knobs) -> float:
+        result = self.table.results[cell(self.space, phase, knobs)]
+        fits = result and (result.need_gib or 0) <= self.usable and result.retries <= MAX_RETRIES
+        return result.seconds if result and fits else math.inf
+
+
+def tuner_effort(replay: Replay) -> Effort:
+    space, card = replay.space, replay.table.hardware.card_gib or math.inf
+    model = MemoryModel(space.ranges.shapes, card)
+    proposer = Proposer(space, model, Lengths.typical(space.job), Limits(replay.usable), replay.seed)
+    for _ in range(MAX_TRIALS):
+        proposal = proposer.propose(remaining=MAX_TRIALS)
+        if not proposal or proposal.origin == "combined":  # nothing is left to measure
+            break
+        proposer.tell(proposer.score(proposal, replay.run(proposal.knobs, proposal.to_measure)))
+        if (incumbent := proposer.planner.incumbent()) and replay.good_enough(incumbent.knobs):
+            return Effort(replay.spent)
+    return Effort(math.inf, gave_up=True)
+
+
+def plain_effort(kind: str, replay: Replay) -> Effort:
+    """One number a trial, with an OOM told as a violated constraint."""
+    space, fastest = replay.space, math.inf
+    sampler = optuna.samplers.TPESampler if kind == "tpe" else optuna.samplers.RandomSampler
+    study = optuna.create_study(sampler=sampler(seed=replay.seed), direction="maximize")
+    for number in range(MAX_TRIALS):
+        knobs, trial = dict(space.own), study.ask() if number else None
+        for key, values in space.values.items():
+            if trial and space.active(key, knobs):
+                knobs[key] = values[trial.suggest_int(key, 0, len(values) - 1)]
+        outcome = replay.run(knobs, space.phases)
+        seconds = sum(r.seconds for r in outcome.steps[0].values()) if outcome.status == "ok" else math.inf
+        if trial:
+            trial.set_constraint("fits", float(outcome.status != "ok"))
+            study.tell(trial, 1 / seconds)
+        if seconds < fastest and replay.good_enough(knobs):
+            return Effort(replay.spent)
+        fastest = min(fastest, seconds) if number else fastest  # the first ran with no headroom
+    return Effort(replay.spent, gave_up=True)
+
+
+def compare(table: Table, seeds: int = SEEDS) -> dict[str, list[Effort]]:
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    space = table.space()
+    if not all(
+        cell(space, p, space.own | s) in table.results for p in space.phases for s in settings(space, p)
+    ):
+        raise SystemExit("The table is not complete. Run `record` again to finish it.")
+    table = pool_generation(table, space)
+    if Replay(table, space, 0).best_seconds == math.inf:
+        raise SystemExit("Nothing in the table fits. Record a job with more offload.")
+    samplers: dict[str, Callable[[Replay], Effort]] = {
+        "tuner": tuner_effort,
+        "plain TPE": partial(plain_effort, "tpe"),
+        "random": partial(plain_effort, "random"),
+    }
+    return {
+        name: [run(Replay(table, space, seed)) for seed in range(seeds)] for name, run in samplers.items()
+    }
+
+
+def rows(efforts: dict[str, list[Effort]]) -> Iterator[str]:
+    yield "| Sampler | Seeds that got there | GPU-seconds, median | Least | Most | tuner ÷ this |"
+    yield "|---|--:|--:|--:|--:|--:|"
+    ours = statistics.median_high(efforts["tuner"])
+    for name, seeds in efforts.items():
+        median = statistics.median_high(seeds)
+        ratio = f"{'under ' * median.gave_up}{ours.seconds / median.seconds:.2f}"
+        arrived = f"{sum(not seed.gave_up for seed in seeds)} of {len(seeds)}"
+        cells = name, arrived, median, min(seeds), max(seeds), "-" if ours.gave_up else ratio
+        yield f"| {' | '.join(map(str, cells))} |"
