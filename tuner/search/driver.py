@@ -12,6 +12,7 @@ from tuner.search.bench import Bench
 from tuner.search.budget import MIN_ROUNDS, Budget, show_duration
 from tuner.search.describe import limits_of
 from tuner.search.ending import Ending
+from tuner.search.evidence import MAX_LATE_FAILURES
 from tuner.search.folder import StudyFolder
 from tuner.search.proposer import Proposal, Proposer
 from tuner.search.verdict import in_words
@@ -19,9 +20,6 @@ from tuner.space.space import Space
 from tuner.trials.protocol import BROKEN, Outcome
 
 log = logging.getLogger(__name__)
-
-#: Configs that may fail after their trials before the search gives up. Each costs a restart and a check.
-MAX_LATE_FAILURES = 6
 
 
 @dataclass(frozen=True)
@@ -43,6 +41,7 @@ class Search:
         ending = Ending(self.folder, proposer, self.bench, self.budget)
         if self.study.result is None:
             self.study.state, self.study.message = "running", ""
+        cut_short = False
         for _ in range(MAX_LATE_FAILURES):
             self._run_trials(proposer)
             if self.study.result or not proposer.ranking():
@@ -50,7 +49,9 @@ class Search:
             self.study.result = ending.attempt()
             if self.study.result or failure.late_errors(self.study) or self.budget.left < 0:
                 break
-        self._conclude(proposer)
+        else:
+            cut_short = bool(proposer.ranking() or proposer.propose())
+        self._conclude(proposer, cut_short=cut_short)
         if self.bench.clock() > self.goal.deadline:
             log.warning(
                 "The budget was overrun by %s: your own settings, the worst-case check and the first "
@@ -163,16 +164,17 @@ class Search:
             f"{line}. {'About' if total else 'At least'} {show_duration(min(left, self.budget.left))} left."
         )
 
-    def _conclude(self, proposer: Proposer) -> None:
+    def _conclude(self, proposer: Proposer, *, cut_short: bool) -> None:
         study = self.study
         if study.result:
             study.state, study.message = "finished", in_words(study, study.result)
         elif error := failure.blocking_error(study):
             study.state, study.message = "failed", f"{error}\nThe logs are in {self.folder.path / 'logs'}."
-        elif proposer.ranking() and self.budget.left < 0:
+        elif cut_short or proposer.ranking():
+            ended = f"{MAX_LATE_FAILURES} tries were used up" if cut_short else "The budget ended"
             study.state = "interrupted"
             study.message = (
-                "The budget ended before a config had passed the worst-case check, so there is no "
+                f"{ended} before a config had passed the worst-case check, so there is no "
                 f"best.yaml. To resume, run it again:\n  {study.command}"
             )
         else:

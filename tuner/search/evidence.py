@@ -18,6 +18,8 @@ TIE = 0.005
 MARGIN = 0.02
 #: A phase may flush the allocator's cache as it takes over from the last one. More often is thrash.
 MAX_RETRIES = 2
+#: Configs that may fail after their trials before the search stops. Each costs a restart and a check.
+MAX_LATE_FAILURES = 6
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Evidence:
         self.results: dict[str, dict[Inputs, Measurement]] = defaultdict(dict)
         self.failures: dict[str, dict[Inputs, Knobs]] = defaultdict(dict)
         self._ooms: dict[str, list[Knobs]] = defaultdict(list)
-        self._unsafe: dict[str, list[Knobs]] = defaultdict(list)  # OOMs in the worst case
+        self._unsafe: list[tuple[str, Knobs]] = []  # OOMs in the worst case, in order
         self._excused: list[Knobs] = []  # crashed in a phase that had run with the same inputs
         self._host_limit = limits.host_gib
         self._starved_share = 0.0
@@ -73,7 +75,7 @@ class Evidence:
     def learn_failure(self, knobs: Knobs, failure: CheckRecord | FinalRecord) -> None:
         """A config that passed its trial failed later. All that needs as much in that phase goes with it."""
         if phase := self._blame(knobs, failure):
-            self._unsafe[phase].append(knobs)
+            self._unsafe.append((phase, knobs))
 
     def measurement(self, phase: str, knobs: Knobs) -> Measurement | None:
         return self.results[phase].get(self.space.inputs(phase, knobs))
@@ -91,8 +93,7 @@ class Evidence:
         found = self.measurement(phase, knobs)
         if not found or found.result.gave_up or not self.possible(phase, knobs):
             return None
-        unsafe = any(self.need(phase, knobs) >= self.need(phase, other) for other in self._unsafe[phase])
-        return None if unsafe else found.result
+        return None if self._unsafe and self.need(phase, knobs) > self._trusted(phase) else found.result
 
     def doubtful(self, phase: str, knobs: Knobs) -> bool:
         """Whether this setting may well fail the worst-case check, so that any other is better."""
@@ -146,19 +147,38 @@ class Evidence:
     def predict(self, knobs: Knobs) -> dict[str, float]:
         return {name: phase.need_gib for name, phase in self.model.phases(self.space.config(knobs)).items()}
 
+    def _fitted(self, phase: str) -> list[float]:
+        return [self.need(phase, m.knobs) for m in self.results[phase].values() if m.fits and not m.doubtful]
+
+    def _trusted(self, phase: str) -> float:
+        """The largest need at which a trial still counts, once trials have failed in the worst case.
+
+        Each such failure shows trials to be worth less, so the last try is left the least need that has run.
+        """
+        trusted = math.inf
+        for earlier, (culprit, knobs) in enumerate(self._unsafe):
+            if culprit == phase:
+                below = math.nextafter(self.need(phase, knobs), 0)
+                least = min([below, *self._fitted(phase)])
+                kept = max(0.0, 1 - earlier / (MAX_LATE_FAILURES - 2))
+                trusted = min(trusted, below, least + (below - least) * kept)
+        return trusted
+
     def _ceiling(self, phase: str) -> float:
         """The largest predicted need worth a trial: after an OOM, halfway back to what has fitted."""
-        usable, measured = self.limits.usable_gib, self.results[phase].values()
+        usable, trusted = self.limits.usable_gib, self._trusted(phase)
         failed = sorted(self.need(phase, knobs) for knobs in self._ooms[phase]) or [math.inf]
-        fitted = [self.need(phase, m.knobs) for m in measured if m.fits and not m.doubtful]
-        proven = max((need for need in fitted if need < failed[0]), default=0.0)
+        proven = max(
+            (need for need in self._fitted(phase) if need < failed[0] and need <= trusted), default=0
+        )
         if not proven:  # twice as far back for each retreat that was not far enough
             retreats = sum(lower < higher * (1 - MARGIN) for lower, higher in pairwise(failed))
             return min(failed[0] * (1 - 2 * MARGIN * 2**retreats), usable * (1 - MARGIN))
         if failed[0] - proven < usable * MARGIN:
             return proven
-        corrected = phase in BATCHING_KEYS and len(measured) >= 2  # in both its offset and its scale
-        return max(proven, min((proven + failed[0]) / 2, usable if corrected else usable * (1 - MARGIN)))
+        corrected = phase in BATCHING_KEYS and len(self.results[phase]) >= 2  # in its offset and its scale
+        limit = usable if corrected else usable * (1 - MARGIN)
+        return max(proven, min((proven + failed[0]) / 2, limit, trusted))
 
     def _excuse(self, knobs: Knobs) -> None:
         """A setting that has run is not the cause of a crash. The second time, what is new must be."""
