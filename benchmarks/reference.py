@@ -192,7 +192,7 @@ def column(study: StudyRecord, figures: Reference) -> Iterator[tuple[str, str]]:
 
 def _at_maximum(outcome: Outcome) -> str:
     needs = [phase.need_gib or 0.0 for step in outcome.steps for phase in step.values()]
-    return f"runs, in {max(needs):.1f} GiB" if outcome.status == "ok" else "runs out of memory"
+    return f"runs, and needs {max(needs):.1f} GiB" if outcome.status == "ok" else "runs out of memory"
 
 
 def table(folders: list[Path]) -> str:

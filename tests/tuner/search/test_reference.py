@@ -40,8 +40,8 @@ def test_a_baseline_that_does_not_fit_gets_the_least_offload_that_runs(folder):
     assert running and run.figures.offloaded[failed].status == "oom"
     cells = dict(column(load_study(folder), run.figures))
     assert cells["÷ hand-tuned"].endswith(f"(with {failed + 1} offloads)")
-    assert cells["The same with hand-tuned settings"].startswith("runs, in")
-    assert cells["A step at maximum lengths"].startswith("runs, in")
+    assert cells["The same with hand-tuned settings"].startswith("runs, and needs")
+    assert cells["A step at maximum lengths"].startswith("runs, and needs")
 
 
 def test_a_baseline_gives_up_prefetching_before_it_counts_as_out_of_memory(folder):
