@@ -50,7 +50,7 @@ class Search:
             if self.study.result or failure.late_errors(self.study) or self.budget.left < 0:
                 break
         else:
-            cut_short = bool(proposer.ranking() or proposer.propose())
+            cut_short = bool(proposer.ranking() or self._next(proposer))
         self._conclude(proposer, cut_short=cut_short)
         if self.bench.clock() > self.goal.deadline:
             log.warning(
@@ -92,8 +92,7 @@ class Search:
         for trial in study.trials:
             proposer.tell(trial)
         for check in study.checks:
-            if check.status != "ok":
-                proposer.evidence.learn_failure(study.trials[check.trial].knobs, check)
+            proposer.evidence.learn_check(study.trials[check.trial].knobs, check)
         for final in study.finals:
             if final.status != "ok":
                 proposer.evidence.learn_failure(study.trials[final.trial].knobs, final)

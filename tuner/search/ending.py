@@ -78,7 +78,7 @@ class Ending:
             self.folder.save()
             if check.status != "ok":
                 log.info("  It failed: %s in %s. %s", check.status, check.failed_phase, check.cause[:200])
-                self.proposer.evidence.learn_failure(trial.knobs, check)
+            self.proposer.evidence.learn_check(trial.knobs, check)
         return all(check.status == "ok" for check in self.study.checks if check.trial == trial.number)
 
     def _check(self, trial: TrialRecord) -> CheckRecord:

@@ -30,6 +30,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Measurement:
+    trial: int
     knobs: Knobs
     result: PhaseResult
     fits: bool
@@ -42,7 +43,8 @@ class Evidence:
         self.results: dict[str, dict[Inputs, Measurement]] = defaultdict(dict)
         self.failures: dict[str, dict[Inputs, Knobs]] = defaultdict(dict)
         self._ooms: dict[str, list[Knobs]] = defaultdict(list)
-        self._unsafe: list[tuple[str, Knobs]] = []  # OOMs in the worst case, in order
+        self._unsafe: list[tuple[str, int, Knobs]] = []  # OOMs in the worst case, in order, with their trial
+        self._spared: list[Knobs] = [space.own]  # with those that passed the worst case
         self._excused: list[Knobs] = []  # crashed in a phase that had run with the same inputs
         self._host_limit = limits.host_gib
         self._starved_share = 0.0
@@ -59,7 +61,7 @@ class Evidence:
             unproven = 0.0 if trial.number else (result.need_gib or 0.0) / self.limits.usable_gib
             fits = unproven <= 1 and result.retries <= MAX_RETRIES
             self.results[phase][self.space.inputs(phase, trial.knobs)] = Measurement(
-                trial.knobs, result, fits, doubtful=unproven > 1 - MARGIN
+                trial.number, trial.knobs, result, fits, doubtful=unproven > 1 - MARGIN
             )
             if result.need_gib is not None:
                 self.model.observe(config, phase, result.need_gib)
@@ -75,7 +77,13 @@ class Evidence:
     def learn_failure(self, knobs: Knobs, failure: CheckRecord | FinalRecord) -> None:
         """A config that passed its trial failed later. All that needs as much in that phase goes with it."""
         if phase := self._blame(knobs, failure):
-            self._unsafe.append((phase, knobs))
+            self._unsafe.append((phase, failure.trial, knobs))
+
+    def learn_check(self, knobs: Knobs, check: CheckRecord) -> None:
+        if check.status == "ok":
+            self._spared.append(knobs)
+        else:
+            self.learn_failure(knobs, check)
 
     def measurement(self, phase: str, knobs: Knobs) -> Measurement | None:
         return self.results[phase].get(self.space.inputs(phase, knobs))
@@ -93,7 +101,7 @@ class Evidence:
         found = self.measurement(phase, knobs)
         if not found or found.result.gave_up or not self.possible(phase, knobs):
             return None
-        return None if self._unsafe and self.need(phase, knobs) > self._trusted(phase) else found.result
+        return None if self._unsafe and self._dropped(phase, knobs) else found.result
 
     def doubtful(self, phase: str, knobs: Knobs) -> bool:
         """Whether this setting may well fail the worst-case check, so that any other is better."""
@@ -147,19 +155,28 @@ class Evidence:
     def predict(self, knobs: Knobs) -> dict[str, float]:
         return {name: phase.need_gib for name, phase in self.model.phases(self.space.config(knobs)).items()}
 
-    def _fitted(self, phase: str) -> list[float]:
-        return [self.need(phase, m.knobs) for m in self.results[phase].values() if m.fits and not m.doubtful]
+    def _fitted(self, phase: str, last_trial: float = math.inf) -> list[float]:
+        measured = (m for m in self.results[phase].values() if m.trial <= last_trial)
+        return [self.need(phase, m.knobs) for m in measured if m.fits and not m.doubtful]
+
+    def _dropped(self, phase: str, knobs: Knobs) -> bool:
+        """Backing off is a guess, so the user's settings and checked ones go only with a need that failed."""
+        need, inputs = self.need(phase, knobs), self.space.inputs(phase, knobs)
+        if all(inputs != self.space.inputs(phase, spared) for spared in self._spared):
+            return need > self._trusted(phase)
+        return any(culprit == phase and need >= self.need(phase, other) for culprit, _, other in self._unsafe)
 
     def _trusted(self, phase: str) -> float:
         """The largest need at which a trial still counts, once trials have failed in the worst case.
 
-        Each such failure shows trials to be worth less, so the last try is left the least need that has run.
+        Each such failure shows trials to be worth less, so the last try is left the least need that had run.
+        Trials after the failed one do not count toward that, or each lean one would lower the limit again.
         """
         trusted = math.inf
-        for earlier, (culprit, knobs) in enumerate(self._unsafe):
+        for earlier, (culprit, trial, knobs) in enumerate(self._unsafe):
             if culprit == phase:
                 below = math.nextafter(self.need(phase, knobs), 0)
-                least = min([below, *self._fitted(phase)])
+                least = min([below, *self._fitted(phase, trial)])
                 kept = max(0.0, 1 - earlier / (MAX_LATE_FAILURES - 2))
                 trusted = min(trusted, below, least + (below - least) * kept)
         return trusted

@@ -39,7 +39,9 @@ def blocking_error(study: StudyRecord) -> str | None:
 
 def nothing_fits(study: StudyRecord, proposer: Proposer) -> str:
     usable = proposer.evidence.limits.usable_gib
-    lines = [f"Nothing fits in {usable:.1f} GiB a rank, so there is no best.yaml."]
+    untried = proposer.propose()
+    subject = "Nothing tried so far" if untried else "Nothing"
+    lines = [f"{subject} fits in {usable:.1f} GiB a rank, so there is no best.yaml."]
     if check := next(reversed(study.checks), None):
         lines.append(f"Trial {check.trial} came closest. It ran, but in the worst case: {_ended(check)}")
     elif ran := [trial for trial in study.trials if trial.status != "interrupted"]:
@@ -48,7 +50,7 @@ def nothing_fits(study: StudyRecord, proposer: Proposer) -> str:
     need, knobs = proposer.planner.closest()
     fullest = max(needs := proposer.evidence.predict(knobs), key=needs.__getitem__)
     lines.append(f"The leanest config of the space is estimated to need {need:.1f} GiB, in {fullest}.")
-    if proposer.propose():
+    if untried:
         lines.append("Configs that may fit are still untried: raise --trials or --budget to go on.")
     elif need > usable and (
         fix := cheapest_fix(proposer.evidence.model, proposer.space.config(knobs), usable)

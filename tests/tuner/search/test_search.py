@@ -166,30 +166,6 @@ def test_nothing_is_emitted_if_every_check_fails_the_users_own_included(tmp_path
     assert not (tmp_path / "best.yaml").exists()
 
 
-def test_checks_that_keep_failing_back_off_to_what_is_safe(tmp_path):
-    space = make_space("ppo-7b")
-    pool = SimulatedPool(space)
-
-    def fault(request):
-        needs = pool.needs(request.config)
-        over = [phase for phase in ("update_critic", "update_actor") if needs[phase] > 60]
-        return OOM.model_copy(update={"failed_phase": over[0]}) if over and request.kind == "check" else None
-
-    pool.fault = fault
-    study = search(tmp_path, space, pool)
-    assert study.result.verdict == "faster"
-    assert 2 < len(study.checks) <= 5
-
-
-def test_a_search_that_runs_out_of_checks_does_not_say_that_nothing_fits(tmp_path, monkeypatch):
-    monkeypatch.setattr("tuner.search.driver.MAX_LATE_FAILURES", 2)
-    study, _ = run(tmp_path, fault=lambda request: OOM if request.kind == "check" else None)
-    assert (study.state, len(study.checks)) == ("interrupted", 2)
-    assert study.message.startswith("2 tries were used up")
-    assert not (tmp_path / "best.yaml").exists()
-    assert run(tmp_path)[0].state == "finished"
-
-
 def test_nothing_fits_says_what_comes_closest_and_what_would_help(tmp_path):
     study, _ = run(tmp_path, card_gib=12.0)
     assert (study.state, len(study.trials)) == ("nothing_fits", 1)

@@ -1,0 +1,98 @@
+"""What the search does when configs pass their trials and fail the worst-case check."""
+
+from tests.support.simulated_pool import SimulatedPool, make_space, search
+from tuner.estimate.memory import MemoryModel
+from tuner.search.describe import limits_of
+from tuner.search.evidence import Evidence
+from tuner.trials.protocol import Outcome
+
+#: A little more than grpo-7b's own settings need.
+TIGHT = {"update_actor": 30.1, "old_log_prob": 21.2, "ref": 18.8}
+
+
+def run(folder, limits, trials=None, job="grpo-7b", space="quick"):
+    """A search whose checks fail in the first phase that needs more than its limit."""
+    resolved = make_space(job, space=space)
+    pool = SimulatedPool(resolved)
+
+    def fault(request):
+        needs = pool.needs(request.config)
+        over = [phase for phase in resolved.phases if needs[phase] > limits.get(phase, pool.card_gib)]
+        if over and request.kind == "check":
+            return Outcome(status="oom", cause="CUDA out of memory.", failed_phase=over[0])
+        return None
+
+    pool.fault = fault
+    return search(folder, resolved, pool, trials), pool
+
+
+def evidence_of(study):
+    space = make_space("grpo-7b", space="quick")
+    evidence = Evidence(space, MemoryModel(space.ranges.shapes, study.hardware.card_gib), limits_of(study))
+    for trial in study.trials:
+        evidence.learn(trial)
+    for check in study.checks:
+        evidence.learn_check(study.trials[check.trial].knobs, check)
+    return evidence
+
+
+def test_checks_that_keep_failing_back_off_to_what_is_safe(tmp_path):
+    study, _ = run(tmp_path, {"update_critic": 60, "update_actor": 60}, job="ppo-7b", space="default")
+    assert study.result.verdict == "faster"
+    assert 2 < len(study.checks) <= 5
+
+
+def test_backing_off_does_not_call_the_users_settings_unsafe(tmp_path):
+    study, _ = run(tmp_path, TIGHT)
+    assert [check.status for check in study.checks] == ["oom"] * 5 + ["ok"]
+    assert (study.result.verdict, study.result.best.trial) == ("keep", 0)
+    own, *_, leaner = study.trials
+    evidence = evidence_of(study.model_copy(update={"checks": study.checks[:-1]}))
+    assert evidence.need("update_actor", leaner.knobs) < evidence.need("update_actor", own.knobs)
+    failed = study.checks[-2]
+    evidence.learn_failure(
+        study.trials[failed.trial].knobs, failed.model_copy(update={"trial": leaner.number})
+    )
+    assert evidence.known("update_actor", own.knobs)
+
+
+def test_a_config_that_passed_outlasts_later_failures_of_hungrier_ones(tmp_path):
+    limits = TIGHT | {"update_actor": 60}
+    study, _ = run(tmp_path, limits)
+    *_, failed, passed = study.checks
+    assert (failed.failed_phase, passed.status) == ("update_actor", "ok")
+    evidence = evidence_of(study)
+    for _ in range(3):
+        evidence.learn_check(study.trials[failed.trial].knobs, failed)
+    knobs = study.trials[passed.trial].knobs
+    assert evidence.known("update_actor", knobs)
+    assert not evidence.roomy("update_actor", knobs)
+
+
+def test_extending_a_study_does_not_back_off_further(tmp_path):
+    first, _ = run(tmp_path, TIGHT)
+    last = first.trials[-1]
+    assert last.number not in {check.trial for check in first.checks}
+    extended, _ = run(tmp_path, TIGHT, len(first.trials) + 6)
+    assert (extended.state, extended.result.verdict) == ("finished", "keep")
+    evidence = evidence_of(extended)
+    needs = [evidence.need("update_actor", trial.knobs) for trial in extended.trials]
+    assert min(needs) < needs[last.number]
+    assert evidence.known("update_actor", last.knobs)
+
+
+def test_a_search_that_runs_out_of_checks_goes_on_with_the_same_command(tmp_path):
+    limits = {"update_actor": 37.5, "update_critic": 43.5, "old_log_prob": 29, "ref": 29}
+    study, _ = run(tmp_path, limits, job="ppo-7b")
+    assert (study.state, len(study.checks)) == ("interrupted", 6)
+    assert study.message.startswith("6 tries were used up")
+    assert not (tmp_path / "best.yaml").exists()
+    assert run(tmp_path, limits, job="ppo-7b")[0].state == "finished"
+
+
+def test_a_search_with_no_trials_left_asks_for_more_instead_of_a_resume(tmp_path, monkeypatch):
+    monkeypatch.setattr("tuner.search.driver.MAX_LATE_FAILURES", 2)
+    study, _ = run(tmp_path, {"update_actor": 1}, trials=2)
+    assert (study.state, len(study.checks)) == ("nothing_fits", 2)
+    assert study.message.startswith("Nothing tried so far fits")
+    assert "raise --trials" in study.message
