@@ -50,7 +50,7 @@ class Search:
             if self.study.result or failure.late_errors(self.study) or self.budget.left < 0:
                 break
         else:
-            cut_short = bool(proposer.ranking() or self._next(proposer))
+            cut_short = bool(proposer.ranking()) or isinstance(self._next(proposer), Proposal)
         self._conclude(proposer, cut_short=cut_short)
         if self.bench.clock() > self.goal.deadline:
             log.warning(
@@ -89,24 +89,21 @@ class Search:
         if study.result is None:
             study.checks = [check for check in study.checks if check.status not in BROKEN]
             study.finals = [final for final in study.finals if final.status not in BROKEN]
-        for trial in study.trials:
-            proposer.tell(trial)
-        for check in study.checks:
-            proposer.evidence.learn_check(study.trials[check.trial].knobs, check)
-        for final in study.finals:
-            if final.status != "ok":
-                proposer.evidence.learn_failure(study.trials[final.trial].knobs, final)
+        proposer.recall(study)
         return proposer
 
     def _run_trials(self, proposer: Proposer) -> None:
-        while proposal := self._next(proposer):
+        while isinstance(proposal := self._next(proposer), Proposal):
             self.study.state, self.study.message, self.study.result = "running", "", None
             trial = self._run_trial(proposer, proposal)
             proposer.tell(trial)
             self.folder.add(trial)
             log.info("%s", self._progress(trial))
+        if proposal:
+            log.info("%s", proposal)
 
-    def _next(self, proposer: Proposer) -> Proposal | None:
+    def _next(self, proposer: Proposer) -> Proposal | str | None:
+        """The next trial, or why there is none if the user would wonder."""
         trials = self.study.trials
         remaining = None if self.goal.trials is None else self.goal.trials - len(trials)
         if remaining is not None and remaining <= 0:
@@ -115,12 +112,11 @@ class Search:
             return proposer.combined()
         proposal = proposer.propose(remaining)
         if proposal is None and remaining and proposer.ranking():
-            log.info("Every setting of the space that may fit has been measured.")
+            return "Every setting of the space that may fit has been measured."
         runs = proposal and trials and proposal.to_measure
         if proposal and runs and self.budget.trial(proposal) > self.budget.allowance(proposal):
-            proposal = proposer.combined()
-            if proposal is None:
-                log.info("The rest of the budget is kept for the worst-case check and the finals.")
+            kept = "The rest of the budget is kept for the worst-case check and the finals."
+            return proposer.combined() or kept
         return proposal
 
     def _run_trial(self, proposer: Proposer, proposal: Proposal) -> TrialRecord:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from trainer.config.rehearsal import Lengths
 from trainer.config.roles import BATCHING_KEYS
 from tuner.estimate.memory import MemoryModel
-from tuner.records import Knobs, TrialRecord
+from tuner.records import Knobs, StudyRecord, TrialRecord
 from tuner.search.costs import Costs
 from tuner.search.evidence import MAX_RETRIES, TIE, Evidence, Limits
 from tuner.search.planner import Combination, Planner
@@ -106,6 +106,16 @@ class Proposer:
         if before and (after := self.planner.incumbent()):
             gained = after.seconds < before.seconds * (1 - WORTH_A_TRIAL)
             self._fruitless = 0 if gained else self._fruitless + 1
+
+    def recall(self, study: StudyRecord) -> None:
+        """Learn what a stored study has shown. Finals have typical lengths, so only a failure counts."""
+        for trial in study.trials:
+            self.tell(trial)
+        for check in study.checks:
+            self.evidence.learn_check(study.trials[check.trial].knobs, check)
+        for final in study.finals:
+            if final.status != "ok":
+                self.evidence.learn_failure(study.trials[final.trial].knobs, final)
 
     def ranking(self) -> list[TrialRecord]:
         """The trials that still count as fitting, best first. Among ties, the lower peak wins."""

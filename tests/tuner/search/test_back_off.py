@@ -1,9 +1,10 @@
 """What the search does when configs pass their trials and fail the worst-case check."""
 
 from tests.support.simulated_pool import SimulatedPool, make_space, search
+from trainer.config.rehearsal import Lengths
 from tuner.estimate.memory import MemoryModel
 from tuner.search.describe import limits_of
-from tuner.search.evidence import Evidence
+from tuner.search.proposer import Proposer
 from tuner.trials.protocol import Outcome
 
 #: A little more than grpo-7b's own settings need.
@@ -28,12 +29,10 @@ def run(folder, limits, trials=None, job="grpo-7b", space="quick"):
 
 def evidence_of(study):
     space = make_space("grpo-7b", space="quick")
-    evidence = Evidence(space, MemoryModel(space.ranges.shapes, study.hardware.card_gib), limits_of(study))
-    for trial in study.trials:
-        evidence.learn(trial)
-    for check in study.checks:
-        evidence.learn_check(study.trials[check.trial].knobs, check)
-    return evidence
+    model = MemoryModel(space.ranges.shapes, study.hardware.card_gib)
+    proposer = Proposer(space, model, Lengths.maximum(space.job), limits_of(study), seed=0)
+    proposer.recall(study)
+    return proposer.evidence
 
 
 def test_checks_that_keep_failing_back_off_to_what_is_safe(tmp_path):
