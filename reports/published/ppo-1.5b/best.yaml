@@ -33,7 +33,7 @@ actor_rollout_ref:
     ppo_mini_batch_size: 64
     ppo_micro_batch_size_per_gpu: null
     use_dynamic_bsz: true
-    ppo_max_token_len_per_gpu: 20480
+    ppo_max_token_len_per_gpu: 24000
     ppo_epochs: 1
     shuffle: false
     data_loader_seed: 42
@@ -108,7 +108,7 @@ actor_rollout_ref:
     log_prob_max_token_len_per_gpu: 98304
     strategy: fsdp2
     ulysses_sequence_parallel_size: 1
-    entropy_from_logits_chunk_size: 2048
+    entropy_from_logits_chunk_size: 4096
     fsdp_config:
       param_offload: true
       optimizer_offload: false
@@ -124,7 +124,7 @@ critic:
   ppo_mini_batch_size: 64
   ppo_micro_batch_size_per_gpu: null
   use_dynamic_bsz: true
-  ppo_max_token_len_per_gpu: 16384
+  ppo_max_token_len_per_gpu: 81920
   ppo_epochs: 1
   shuffle: false
   data_loader_seed: 42
@@ -142,8 +142,8 @@ critic:
     custom_chat_template: null
     override_config: {}
     use_remove_padding: true
-    enable_gradient_checkpointing: false
-    gradient_checkpointing_share: 1.0
+    enable_gradient_checkpointing: true
+    gradient_checkpointing_share: 0.75
     enable_activation_offload: false
     use_liger: true
     use_fused_kernels: true

@@ -24,7 +24,7 @@ actor_rollout_ref:
     use_remove_padding: true
     enable_gradient_checkpointing: true
     gradient_checkpointing_share: 1.0
-    enable_activation_offload: true
+    enable_activation_offload: false
     use_liger: true
     use_fused_kernels: true
     share_prompts: true
@@ -33,7 +33,7 @@ actor_rollout_ref:
     ppo_mini_batch_size: 128
     ppo_micro_batch_size_per_gpu: null
     use_dynamic_bsz: true
-    ppo_max_token_len_per_gpu: 3584
+    ppo_max_token_len_per_gpu: 7168
     ppo_epochs: 1
     shuffle: false
     data_loader_seed: 42
@@ -108,7 +108,7 @@ actor_rollout_ref:
     log_prob_max_token_len_per_gpu: 24000
     strategy: fsdp2
     ulysses_sequence_parallel_size: 1
-    entropy_from_logits_chunk_size: 4096
+    entropy_from_logits_chunk_size: 2048
     fsdp_config:
       param_offload: true
       optimizer_offload: false
