@@ -100,10 +100,9 @@ def open_folder(path: Path, new: StudyRecord, elapsed: Callable[[], float]) -> I
 def _resumable(path: Path, new: StudyRecord) -> StudyRecord | None:
     """The study in the folder, unless all that it holds is errors, which the user may since have fixed."""
     if not (path / records.SUMMARY_FILE).exists():
-        if (path / records.DATABASE_FILE).exists():
-            raise InputError(
-                f"{path} has a {records.DATABASE_FILE} but no {records.SUMMARY_FILE}. Give another --out."
-            )
+        for name in (records.DATABASE_FILE, records.BEST_FILE, records.LENGTHS_FILE):  # all come after it
+            if (path / name).exists():
+                raise InputError(f"{path} has a {name} but no {records.SUMMARY_FILE}. Give another --out.")
         return None
     old = load_study(path)
     if not old.trials or (old.state == "failed" and all(trial.step_seconds is None for trial in old.trials)):

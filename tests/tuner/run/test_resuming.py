@@ -144,6 +144,9 @@ def test_the_sample_checkpoint_resumes(tmp_path):
     old, new = (read_manifest(out / f"global_step_{step}") for step in (1, 2))
     assert new.progress["critic"].optimizer_steps == 2
     assert old.identity.items() <= new.identity.items()  # a renamed key would no longer be compared
+    stored, added = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    assert stored == json.loads((SAMPLE / "metrics.jsonl").read_text())
+    assert stored.keys() <= added.keys()
 
 
 @pytest.mark.slow

@@ -113,6 +113,14 @@ def test_a_second_writer_is_refused(folder):
         run(folder)
 
 
+@pytest.mark.parametrize("name", ["best.yaml", "lengths.json", "study.db"])
+def test_a_file_that_no_search_wrote_is_left_alone(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match=f"has a {name} but no summary.json"):
+        run(tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
+
+
 def test_the_database_is_rebuilt_from_the_small_files(folder, tmp_path):
     (folder / "study.db").write_text("torn" * 999)
     with pytest.raises(RunError, match="delete it"):
@@ -187,8 +195,12 @@ def leaves(value, path=()):
 def test_the_sample_study_resumes_with_all_that_it_stored(tmp_path):
     copy = shutil.copytree(SAMPLE, tmp_path / "sample")
     new = load_study(SAMPLE).model_copy(update={"trials": [], "checks": [], "finals": [], "result": None})
-    with open_folder(copy, new, lambda: 0.0):
-        pass
+    with open_folder(copy, new, lambda: 0.0) as opened:
+        assert opened.load_lengths().tokens == new.method.tokens
+    tables = (csv.DictReader((each / "trials.csv").read_text().splitlines()) for each in (SAMPLE, copy))
+    stored, saved = (leaves(list(table)) for table in tables)
+    assert {(0, "number"), (0, "peak_gib")} <= stored.keys()
+    assert stored.items() <= saved.items()
     for name in ("summary.json", "trials.json"):
         stored, saved = (leaves(json.loads((each / name).read_text())) for each in (SAMPLE, copy))
         assert stored.items() <= saved.items()
