@@ -143,9 +143,11 @@ def _saved_alone(study: StudyRecord, change: Change) -> float | None:
     """The median saving between trials that differ, for its phases, in this change only."""
     others = rivals(study, change.phases, change.keys)
     timed = [t for t in study.trials if all(p in t.phases and not t.phases[p].gave_up for p in change.phases)]
+    before = {key: study.job.value(key) for key in change.keys}
+    after = before | {key: value for key, (_, value) in change.settings.items()}
     olds, news = (
-        [t for t in timed if all(t.knobs.get(key) == pair[side] for key, pair in change.settings.items())]
-        for side in (0, 1)
+        [t for t in timed if all(t.knobs.get(key, before[key]) == side[key] for key in change.keys)]
+        for side in (before, after)
     )
     savings = [
         sum(old.phases[name].seconds - new.phases[name].seconds for name in change.phases)

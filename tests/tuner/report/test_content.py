@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.reference import table
 from tests.support import report_studies as made
+from trainer.config.roles import BATCHING_KEYS
 from tuner.records import load_study, save_study
 from tuner.report import series
 from tuner.report.answers import answers, headline
@@ -91,6 +92,27 @@ def test_the_keys_that_batch_one_pass_are_one_change():
     study.result.changed = {made.CRITIC: 32768, "critic.use_dynamic_bsz": False}
     [[change]] = (group.changes for group in savings(study).values())
     assert change.settings == {made.CRITIC: (8192, 32768), "critic.use_dynamic_bsz": (True, False)}
+
+
+def test_another_micro_batch_size_does_not_stand_in_for_the_users():
+    dynamic, _, size = BATCHING_KEYS["update_actor"]
+    study, yours = made.finished(), {dynamic: False, size: 1}
+    study.job = study.job.with_values(yours)
+    study.space = study.space.model_copy(update={"phases": study.space.phases | {dynamic: ["update_actor"]}})
+    study.result.changed = {dynamic: True, made.SHARE: 0.5}
+    batchings = [yours, yours | {size: 16}, yours | {size: 32}, yours | {dynamic: True}]
+    study.trials = [made.trial(number, made.YOURS | knobs) for number, knobs in enumerate(batchings)]
+    study.trials[0].phases["update_actor"].seconds += 7
+    [group] = savings(study).values()
+    assert [change.alone for change in group.changes] == [pytest.approx(7), None]
+
+
+def test_a_study_of_one_trial_says_that_nothing_else_was_tried():
+    study = made.finished("keep")
+    assert "Nothing else was tried" not in render(study)
+    study.trials = study.trials[:1]
+    study.finals = study.checks = []
+    assert "Nothing else was tried" in render(study)
 
 
 def test_a_limit_that_was_lowered_to_make_room_gets_no_credit_of_its_own():
