@@ -51,6 +51,8 @@ class Search:
                 break
         else:
             cut_short = bool(proposer.ranking()) or isinstance(self._next(proposer), Proposal)
+        if not self.study.result and not failure.late_errors(self.study):
+            self.study.result = ending.settle()
         self._conclude(proposer, cut_short=cut_short)
         if self.bench.clock() > self.goal.deadline:
             log.warning(

@@ -34,7 +34,16 @@ class Ending:
 
     def attempt(self) -> Result | None:
         """None if a config failed. The proposer then knows, and ranks the rest anew."""
-        rivals = self._rivals()
+        return self._choose_from(self.proposer.ranking())
+
+    def settle(self) -> Result | None:
+        """The best of the configs that have passed their check already, if any has."""
+        passed = {check.trial for check in self.study.checks if check.status == "ok"}
+        ranked = [trial for trial in self.proposer.ranking() if trial.number in passed]
+        return self._choose_from(ranked) if ranked else None
+
+    def _choose_from(self, ranked: list[TrialRecord]) -> Result | None:
+        rivals = self._rivals(ranked)
         baseline = [self.study.trials[0]] if self._baseline_runs() else []
         # Check first only a winner that the finals will not overturn, so that one check is enough.
         if rivals and self._clear_winner(rivals[0]) and not self._passes_check(rivals[0]):
@@ -51,9 +60,8 @@ class Ending:
     def _baseline_fits(self) -> bool:
         return any(trial.number == 0 for trial in self.proposer.ranking())
 
-    def _rivals(self) -> list[TrialRecord]:
+    def _rivals(self, ranked: list[TrialRecord]) -> list[TrialRecord]:
         """The winner, and any close trial whose engine does other work, which one timing cannot rank."""
-        ranked = self.proposer.ranking()
         tuned = [t for t in ranked if t.number and _seconds(t) <= _seconds(ranked[0]) * (1 + CLEAR)]
         distinct: dict[object, TrialRecord] = {}
         for trial in tuned:

@@ -45,6 +45,7 @@ class Evidence:
         self._ooms: dict[str, list[Knobs]] = defaultdict(list)
         self._unsafe: list[tuple[str, int, Knobs]] = []  # OOMs in the worst case, in order, with their trial
         self._spared: list[Knobs] = [space.own]  # with those that passed the worst case
+        self._failed: list[Knobs] = []  # whole configs, at any stage
         self._excused: list[Knobs] = []  # crashed in a phase that had run with the same inputs
         self._host_limit = limits.host_gib
         self._starved_share = 0.0
@@ -99,9 +100,12 @@ class Evidence:
     def known(self, phase: str, knobs: Knobs) -> PhaseResult | None:
         """The phase's result, if it was timed to its end and still counts as fitting."""
         found = self.measurement(phase, knobs)
-        if not found or found.result.gave_up or not self.possible(phase, knobs):
+        if not found or found.result.gave_up or not found.fits:
             return None
-        return None if self._unsafe and self._dropped(phase, knobs) else found.result
+        if knobs in self._spared and knobs not in self._failed:  # only its own failure rules it out
+            return found.result
+        dropped = not self.possible(phase, knobs) or (self._unsafe and self._dropped(phase, knobs))
+        return None if dropped else found.result
 
     def doubtful(self, phase: str, knobs: Knobs) -> bool:
         """Whether this setting may well fail the worst-case check, so that any other is better."""
@@ -160,7 +164,7 @@ class Evidence:
         return [self.need(phase, m.knobs) for m in measured if m.fits and not m.doubtful]
 
     def _dropped(self, phase: str, knobs: Knobs) -> bool:
-        """Backing off is a guess, so the user's settings and checked ones go only with a need that failed."""
+        """Backing off is a guess, so a spared config's setting goes only with a need that has failed."""
         need, inputs = self.need(phase, knobs), self.space.inputs(phase, knobs)
         if all(inputs != self.space.inputs(phase, spared) for spared in self._spared):
             return need > self._trusted(phase)
@@ -218,6 +222,7 @@ class Evidence:
         """Rule out the setting that failed. Returns its phase, if a rank's memory was the cause."""
         phase = self._culprit(failure)
         self.failures[phase][self.space.inputs(phase, knobs)] = knobs
+        self._failed.append(knobs)
         self._ceilings.clear()
         on_cpu = self.space.job.trainer.device == "cpu"
         if failure.status == "host_oom" and not on_cpu:

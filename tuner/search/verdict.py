@@ -70,7 +70,11 @@ def in_words(study: StudyRecord, result: Result) -> str:
     if result.verdict == "faster":
         return f"The tuned settings run at {gain} the speed of yours: {speed}."
     if result.verdict == "keep":
-        others = "no trial came close to them" if len(study.trials) > 1 else "no others were tried"
+        others = "no trial came close to them"
+        if study.unsafe:
+            others = "no faster config has passed the worst-case check"
+        elif len(study.trials) == 1:
+            others = "no others were tried (raise --trials or --budget)"
         why = f"the best alternative ran at {gain} their speed" if gain else others
         return f"Keep your settings: {why}. They give {speed}."
     if result.verdict == "baseline_unsafe":

@@ -1,5 +1,9 @@
 """What the search does when configs pass their trials and fail the worst-case check."""
 
+import math
+
+import pytest
+
 from tests.support.simulated_pool import SimulatedPool, make_space, search
 from trainer.config.rehearsal import Lengths
 from tuner.estimate.memory import MemoryModel
@@ -11,7 +15,7 @@ from tuner.trials.protocol import Outcome
 TIGHT = {"update_actor": 30.1, "old_log_prob": 21.2, "ref": 18.8}
 
 
-def run(folder, limits, trials=None, job="grpo-7b", space="quick"):
+def run(folder, limits, trials=None, job="grpo-7b", space="quick", budget=math.inf):
     """A search whose checks fail in the first phase that needs more than its limit."""
     resolved = make_space(job, space=space)
     pool = SimulatedPool(resolved)
@@ -24,7 +28,16 @@ def run(folder, limits, trials=None, job="grpo-7b", space="quick"):
         return None
 
     pool.fault = fault
-    return search(folder, resolved, pool, trials), pool
+    return search(folder, resolved, pool, trials, budget), pool
+
+
+def run_with_one_safe(folder, knobs, phase, trials):
+    """A search whose checks all fail in this phase, but for the user's settings with these knobs."""
+    space = make_space("grpo-7b", space="quick")
+    safe, oom = space.config(space.own | knobs), Outcome(status="oom", failed_phase=phase)
+    pool = SimulatedPool(space)
+    pool.fault = lambda request: oom if request.kind == "check" and request.config != safe else None
+    return search(folder, space, pool, trials)
 
 
 def evidence_of(study):
@@ -95,3 +108,29 @@ def test_a_search_with_no_trials_left_asks_for_more_instead_of_a_resume(tmp_path
     assert (study.state, len(study.checks)) == ("nothing_fits", 2)
     assert study.message.startswith("Nothing tried so far fits")
     assert "raise --trials" in study.message
+
+
+@pytest.mark.parametrize("phase", ["update_weights", "update_actor"])
+def test_a_config_that_passed_outlasts_the_failures_of_an_extension(tmp_path, phase):
+    first = run(tmp_path, {}, trials=2)[0].result
+    emitted = (tmp_path / "best.yaml").read_text()
+    study = run_with_one_safe(tmp_path, first.knobs, phase, trials=5)
+    assert study.unsafe
+    assert (study.result.verdict, study.result.best.trial) == ("faster", first.best.trial)
+    assert (tmp_path / "best.yaml").read_text() == emitted
+
+
+def test_the_users_settings_get_their_own_check_though_they_share_the_engine_that_failed(tmp_path):
+    study = run_with_one_safe(tmp_path, {}, "update_weights", trials=2)
+    assert [(check.trial, check.status) for check in study.checks] == [(1, "oom"), (0, "ok")]
+    assert study.message.startswith("Keep your settings: no faster config has passed the worst-case check.")
+
+
+def test_an_extension_that_runs_out_of_budget_settles_for_what_has_passed(tmp_path):
+    limits = {"update_actor": 40}
+    assert "raise --trials or --budget" in run(tmp_path, limits, trials=1)[0].message
+    emitted = (tmp_path / "best.yaml").read_text()
+    study, _ = run(tmp_path, limits, trials=8, budget=350)
+    assert [check.status for check in study.checks] == ["ok", "oom", "oom"]
+    assert (study.state, study.result.verdict) == ("finished", "keep")
+    assert (tmp_path / "best.yaml").read_text() == emitted
