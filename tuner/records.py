@@ -191,6 +191,11 @@ class StudyRecord(Summary):
         return {check.trial for check in self.checks if check.status != "ok"}
 
     @property
+    def failed_late(self) -> bool:
+        """Whether a config has passed its trial, and then failed a check or the finals."""
+        return bool(self.unsafe) or any(final.status != "ok" for final in self.finals)
+
+    @property
     def best_trial(self) -> TrialRecord | None:
         """The emitted trial, or else the fastest so far that no worst-case check has failed."""
         if self.result:

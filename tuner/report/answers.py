@@ -60,6 +60,8 @@ def _change(study: StudyRecord, comparison: Comparison) -> tuple[str, str]:
         return settings, f"{BEST_FILE} has them, with the rest of your job."
     if study.result and len(study.trials) == 1:
         return "Nothing", "Nothing else was tried: raise --trials or --budget."
+    if study.result and study.result.gain is None and study.failed_late:
+        return "Nothing", "The best alternatives failed the worst-case check or the finals."
     if study.result:
         return "Nothing", f"No trial beat your settings beyond the noise. {BEST_FILE} holds them."
     if study.state == "nothing_fits":

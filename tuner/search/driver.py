@@ -51,8 +51,7 @@ class Search:
                 break
         else:
             cut_short = bool(proposer.ranking()) or isinstance(self._next(proposer), Proposal)
-        if not self.study.result and not failure.late_errors(self.study):
-            self.study.result = ending.settle()
+        self.study.result = self.study.result or ending.settle()
         self._conclude(proposer, cut_short=cut_short)
         if self.bench.clock() > self.goal.deadline:
             log.warning(

@@ -39,8 +39,10 @@ class Ending:
     def settle(self) -> Result | None:
         """The best of the configs that have passed their check already, if any has."""
         passed = {check.trial for check in self.study.checks if check.status == "ok"}
-        ranked = [trial for trial in self.proposer.ranking() if trial.number in passed]
-        return self._choose_from(ranked) if ranked else None
+        while ranked := [trial for trial in self.proposer.ranking() if trial.number in passed]:
+            if result := self._choose_from(ranked):  # or else one more config has failed, and is out
+                return result
+        return None
 
     def _choose_from(self, ranked: list[TrialRecord]) -> Result | None:
         rivals = self._rivals(ranked)

@@ -3,7 +3,7 @@
 import re
 
 from tuner.estimate.advice import cheapest_fix
-from tuner.records import CheckRecord, StudyRecord, TrialRecord
+from tuner.records import CheckRecord, FinalRecord, StudyRecord, TrialRecord
 from tuner.search.proposer import Proposer
 from tuner.trials.protocol import BROKEN
 
@@ -42,8 +42,11 @@ def nothing_fits(study: StudyRecord, proposer: Proposer) -> str:
     untried = proposer.propose()
     subject = "Nothing tried so far" if untried else "Nothing"
     lines = [f"{subject} fits in {usable:.1f} GiB a rank, so there is no best.yaml."]
-    if check := next(reversed(study.checks), None):
-        lines.append(f"Trial {check.trial} came closest. It ran, but in the worst case: {_ended(check)}")
+    check = next((check for check in reversed(study.checks) if check.status != "ok"), None)
+    if final := next((final for final in reversed(study.finals) if final.status != "ok"), None):
+        lines.append(f"Trial {final.trial} came closest. It ran, but in the finals: {_failed(final)}")
+    elif check:
+        lines.append(f"Trial {check.trial} came closest. It ran, but in the worst case: {_failed(check)}")
     elif ran := [trial for trial in study.trials if trial.status != "interrupted"]:
         trial = max(reversed(ran), key=lambda trial: len(trial.phases))
         lines.append(f"Trial {trial.number} came closest: {_ended(trial)}")
@@ -66,7 +69,11 @@ def nothing_fits(study: StudyRecord, proposer: Proposer) -> str:
     return "\n".join(lines)
 
 
-def _ended(record: TrialRecord | CheckRecord) -> str:
+def _ended(record: TrialRecord) -> str:
     if record.status == "ok":
         return f"it needs {record.need_gib or 0:.1f} GiB, which leaves less than the headroom."
+    return _failed(record)
+
+
+def _failed(record: TrialRecord | CheckRecord | FinalRecord) -> str:
     return f"{record.status} in {record.failed_phase}. {record.cause[:300]}"

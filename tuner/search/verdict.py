@@ -71,8 +71,8 @@ def in_words(study: StudyRecord, result: Result) -> str:
         return f"The tuned settings run at {gain} the speed of yours: {speed}."
     if result.verdict == "keep":
         others = "no trial came close to them"
-        if study.unsafe:
-            others = "no faster config has passed the worst-case check"
+        if study.failed_late:
+            others = "the best alternatives failed the worst-case check or the finals"
         elif len(study.trials) == 1:
             others = "no others were tried (raise --trials or --budget)"
         why = f"the best alternative ran at {gain} their speed" if gain else others

@@ -7,6 +7,7 @@ import pytest
 from tests.support.simulated_pool import SimulatedPool, make_space, search
 from trainer.config.rehearsal import Lengths
 from tuner.estimate.memory import MemoryModel
+from tuner.report.page import render
 from tuner.search.describe import limits_of
 from tuner.search.proposer import Proposer
 from tuner.trials.protocol import Outcome
@@ -31,12 +32,12 @@ def run(folder, limits, trials=None, job="grpo-7b", space="quick", budget=math.i
     return search(folder, resolved, pool, trials, budget), pool
 
 
-def run_with_one_safe(folder, knobs, phase, trials):
+def run_with_one_safe(folder, knobs, phase, trials, status="oom"):
     """A search whose checks all fail in this phase, but for the user's settings with these knobs."""
     space = make_space("grpo-7b", space="quick")
-    safe, oom = space.config(space.own | knobs), Outcome(status="oom", failed_phase=phase)
+    safe, failed = space.config(space.own | knobs), Outcome(status=status, failed_phase=phase)
     pool = SimulatedPool(space)
-    pool.fault = lambda request: oom if request.kind == "check" and request.config != safe else None
+    pool.fault = lambda request: failed if request.kind == "check" and request.config != safe else None
     return search(folder, space, pool, trials)
 
 
@@ -110,11 +111,13 @@ def test_a_search_with_no_trials_left_asks_for_more_instead_of_a_resume(tmp_path
     assert "raise --trials" in study.message
 
 
-@pytest.mark.parametrize("phase", ["update_weights", "update_actor"])
-def test_a_config_that_passed_outlasts_the_failures_of_an_extension(tmp_path, phase):
+@pytest.mark.parametrize(
+    ("phase", "status"), [("update_weights", "oom"), ("update_actor", "oom"), ("update_actor", "error")]
+)
+def test_a_config_that_passed_outlasts_the_failures_of_an_extension(tmp_path, phase, status):
     first = run(tmp_path, {}, trials=2)[0].result
     emitted = (tmp_path / "best.yaml").read_text()
-    study = run_with_one_safe(tmp_path, first.knobs, phase, trials=5)
+    study = run_with_one_safe(tmp_path, first.knobs, phase, 6, status)
     assert study.unsafe
     assert (study.result.verdict, study.result.best.trial) == ("faster", first.best.trial)
     assert (tmp_path / "best.yaml").read_text() == emitted
@@ -123,7 +126,8 @@ def test_a_config_that_passed_outlasts_the_failures_of_an_extension(tmp_path, ph
 def test_the_users_settings_get_their_own_check_though_they_share_the_engine_that_failed(tmp_path):
     study = run_with_one_safe(tmp_path, {}, "update_weights", trials=2)
     assert [(check.trial, check.status) for check in study.checks] == [(1, "oom"), (0, "ok")]
-    assert study.message.startswith("Keep your settings: no faster config has passed the worst-case check.")
+    assert study.message.startswith("Keep your settings: the best alternatives failed")
+    assert "The best alternatives failed" in render(study)
 
 
 def test_an_extension_that_runs_out_of_budget_settles_for_what_has_passed(tmp_path):
@@ -134,3 +138,34 @@ def test_an_extension_that_runs_out_of_budget_settles_for_what_has_passed(tmp_pa
     assert [check.status for check in study.checks] == ["ok", "oom", "oom"]
     assert (study.state, study.result.verdict) == ("finished", "keep")
     assert (tmp_path / "best.yaml").read_text() == emitted
+
+
+def run_with_failing_finals(folder, trials, *, own_check_fails=False):
+    """Every tuned config runs out of memory in its whole steps, which also use up the budget."""
+    space = make_space("grpo-7b", space="quick")
+    pool, oom = SimulatedPool(space), Outcome(status="oom", cause="Full.", failed_phase="update_actor")
+
+    def fault(request):
+        if request.config == space.config(space.own):
+            return oom if own_check_fails and request.kind == "check" else None
+        pool.now += 1e6 * (request.kind == "steps")
+        return oom if request.kind == "steps" else None
+
+    pool.fault = fault
+    return search(folder, space, pool, trials, budget=1e5)
+
+
+def test_settling_goes_on_to_the_next_config_that_has_passed(tmp_path):
+    for trials in (1, 2):
+        run(tmp_path, {}, trials)
+    study = run_with_failing_finals(tmp_path, 5)
+    assert sum(final.status == "oom" for final in study.finals) == 2
+    assert study.message.startswith("Keep your settings: the best alternatives failed")
+    assert (tmp_path / "best.yaml").exists()
+
+
+def test_nothing_fits_names_the_failure_of_a_config_that_had_passed_its_check(tmp_path):
+    run_with_failing_finals(tmp_path, 1, own_check_fails=True)
+    study = run_with_failing_finals(tmp_path, 2)
+    assert (study.state, study.checks[-1].status) == ("nothing_fits", "ok")
+    assert "in the finals: oom in update_actor. Full." in study.message
