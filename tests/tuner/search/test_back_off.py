@@ -49,6 +49,11 @@ def evidence_of(study):
     return proposer.evidence
 
 
+def with_another_engine(knobs):
+    """A config that was never checked, with the same update."""
+    return knobs | {"actor_rollout_ref.rollout.gpu_memory_utilization": 0.45}
+
+
 def test_checks_that_keep_failing_back_off_to_what_is_safe(tmp_path):
     study, _ = run(tmp_path, {"update_critic": 60, "update_actor": 60}, job="ppo-7b", space="default")
     assert study.result.verdict == "faster"
@@ -67,6 +72,7 @@ def test_backing_off_does_not_call_the_users_settings_unsafe(tmp_path):
         study.trials[failed.trial].knobs, failed.model_copy(update={"trial": leaner.number})
     )
     assert evidence.known("update_actor", own.knobs)
+    assert evidence.known("update_actor", with_another_engine(own.knobs))
 
 
 def test_a_config_that_passed_outlasts_later_failures_of_hungrier_ones(tmp_path):
@@ -79,6 +85,7 @@ def test_a_config_that_passed_outlasts_later_failures_of_hungrier_ones(tmp_path)
         evidence.learn_check(study.trials[failed.trial].knobs, failed)
     knobs = study.trials[passed.trial].knobs
     assert evidence.known("update_actor", knobs)
+    assert evidence.known("update_actor", with_another_engine(knobs))
     assert not evidence.roomy("update_actor", knobs)
 
 
