@@ -1,4 +1,4 @@
-"""A search from poor settings on CPU, and then real training with both configs, to see the gain arrive.
+"""Search from poor settings on CPU, and then train with both configs to check that the gain is real.
 
     python -m benchmarks.cpu_gain [--model NAME] [--steps 4] [--rounds 2]
 
@@ -16,15 +16,15 @@ import tempfile
 from pathlib import Path
 
 from trainer.config.load import dump_config
-from trainer.config.roles import BATCHING_KEYS
+from trainer.specs.phases import BATCHING_KEYS, Phase
 from tuner.records import BEST_FILE, load_study
-from tuner.search.ending import running_order
+from tuner.search.verification import running_order
 
 #: One sequence at a time in every pass, with the default of recomputing every layer.
 POOR = [
     override
     for phase, (dynamic, _, size) in BATCHING_KEYS.items()
-    if phase != "reward"
+    if phase != Phase.REWARD
     for override in (f"{dynamic}=false", f"{size}=1")
 ]
 
@@ -50,7 +50,7 @@ def train(job: Path, folder: Path, steps: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=4, help="timed steps a run")
+    parser.add_argument("--steps", type=int, default=4, help="timed steps per run")
     parser.add_argument("--rounds", type=int, default=2, help="runs of each config, in turn")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

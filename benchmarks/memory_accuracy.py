@@ -1,4 +1,4 @@
-"""The memory model's error in each phase, against the need that finished studies measured.
+"""The memory model's error in each phase, against the required memory that finished studies measured.
 
     python -m benchmarks.memory_accuracy reports/published/*/
 
@@ -12,16 +12,17 @@ from collections import defaultdict
 from pathlib import Path
 
 from trainer.config.roles import phases
-from trainer.config.rules import checked_shapes
 from trainer.config.schema import Config
 from trainer.errors import InputError
+from trainer.pretrained.checks import checked_shapes
 from tuner.estimate.memory import MemoryModel
 from tuner.records import StudyRecord, load_study
 
-Trial = tuple[Config, dict[str, float]]  # with the need of each phase that it measured itself
+Trial = tuple[Config, dict[str, float]]  # with each measured phase's required memory
 
 
 def measurements(study: StudyRecord) -> list[Trial]:
+    """Each trial's config, with the required memory of the phases that it did not reuse."""
     found = []
     for trial in study.trials:
         config = study.job.with_values(trial.knobs)
@@ -33,10 +34,10 @@ def measurements(study: StudyRecord) -> list[Trial]:
 def errors(study: StudyRecord) -> dict[str, list[tuple[float, float]]]:
     """For each measurement of each phase, the relative errors of the prior and of the corrected model."""
     shapes = checked_shapes(study.job)
-    card_gib, trials = study.hardware.card_gib or study.hardware.host_gib, measurements(study)
+    gpu_gib, trials = study.hardware.card_gib or study.hardware.host_gib, measurements(study)
     found = defaultdict(list)
     for at, (config, needs) in enumerate(trials):
-        model = MemoryModel(shapes, card_gib)
+        model = MemoryModel(shapes, gpu_gib)
         prior = model.phases(config)
         for other, others_needs in trials[:at] + trials[at + 1 :]:
             for name, need in others_needs.items():
@@ -47,8 +48,8 @@ def errors(study: StudyRecord) -> dict[str, list[tuple[float, float]]]:
     return found
 
 
-def summary(shares: tuple[float, ...]) -> str:
-    return f"{statistics.mean(map(abs, shares)):.1%} | {max(shares, key=abs):+.1%}"
+def summary(fractions: tuple[float, ...]) -> str:
+    return f"{statistics.mean(map(abs, fractions)):.1%} | {max(fractions, key=abs):+.1%}"
 
 
 def main() -> None:

@@ -1,10 +1,10 @@
-"""A job's default search, beside its baselines and beside real runs of what it emitted.
+"""Search a reference job with the default options, and compare the result with baselines and real runs.
 
     python -m benchmarks.reference run benchmarks/jobs/ppo-7b.yaml FOLDER [--gpu-memory 79]   # on a GPU
     python -m benchmarks.reference table reports/published/*/                                 # anywhere
 
 ``run`` searches into FOLDER, adds reference.json to it, and resumes if it is stopped. Times are compared
-only within one model of card: on another than the search's, the baselines stage times best.yaml again.
+only within one model of GPU. If the baselines run on another model than the search, best.yaml is timed again.
 """
 
 import argparse
@@ -22,12 +22,12 @@ from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.config.schema import Config
-from trainer.files import replace_file
+from trainer.system.files import replace_file
 from tuner.records import BEST_FILE, LENGTHS_FILE, SUMMARY_FILE, Knobs, StudyRecord, load_study
 from tuner.search.describe import find_hardware
 from tuner.space.definition import Settings
 from tuner.trials.pool import WorkerPool
-from tuner.trials.protocol import Outcome, Request
+from tuner.trials.protocol import Outcome, TrialRequest
 
 FILE = "reference.json"
 STAGES = ("search", "rehearsal", "baselines", "longest")
@@ -44,18 +44,21 @@ OFFLOADS = (
     f"{ACTOR}.fsdp_config.param_offload",
 )
 REHEARSED_STEPS, BASELINE_STEPS = 3, 2
+OVER_HAND_TUNED = "Speed-up over hand-tuned"
 OWN_TIME = "The same with each step's own generation time"
 
 
 class Reference(BaseModel):
-    rehearsal: list[dict[str, float]] = []  # the seconds of `tuner train`'s steps and phases, but the first
+    """The measurements that are made beside a reference job's search, stored in its folder."""
+
+    rehearsal: list[dict[str, float]] = []  # the seconds of each step of `tuner train` after the first
     longest: Outcome | None = None  # a whole step of best.yaml with every sequence at its maximum
     checklist: Outcome | None = None
-    offloaded: dict[int, Outcome] = {}  # the hand-tuned baseline with the first so many of OFFLOADS
-    offload_prefetch: bool | None = None  # in those
-    offloaded_longest: Outcome | None = None  # the least of them that runs, at maximum lengths
-    other_card: str = ""  # that the baselines ran on, if it is not the search's
-    best: Outcome | None = None  # best.yaml on that card
+    offloaded: dict[int, Outcome] = {}  # the hand-tuned baseline with the first N of OFFLOADS, by N
+    offload_prefetch: bool | None = None  # the setting that those baselines ran with
+    offloaded_longest: Outcome | None = None  # the one with the least offload that runs, at maximum lengths
+    other_card: str = ""  # the GPU that the baselines ran on, if it is not the search's
+    best: Outcome | None = None  # best.yaml on that GPU
 
     @classmethod
     def of(cls, folder: Path) -> "Reference":
@@ -66,9 +69,11 @@ class Reference(BaseModel):
         return min((count for count, each in self.offloaded.items() if each.status == "ok"), default=None)
 
 
-class Run:
-    def __init__(self, job: Path, folder: Path, card: str, gib: float, pool: WorkerPool) -> None:
-        self._job, self._folder, self._card, self._gib, self._pool = job, folder, card, gib, pool
+class ReferenceRun:
+    """Measures one reference job. Each method skips what the folder already holds."""
+
+    def __init__(self, job: Path, folder: Path, gpu: str, gib: float, pool: WorkerPool) -> None:
+        self._job, self._folder, self._gpu, self._gib, self._pool = job, folder, gpu, gib, pool
         self._emulate = load_job(job, []).config.world_size > 1
         self.figures = Reference.of(folder)
 
@@ -80,6 +85,7 @@ class Run:
             self._tuner("search", self._job, "--out", self._folder)
 
     def rehearsal(self) -> None:
+        """Time real steps of the emitted config with ``tuner train``."""
         if self.figures.rehearsal:
             return
         self._require(load_study(self._folder).hardware.name, "The search")
@@ -95,19 +101,22 @@ class Run:
         ]
 
     def longest(self) -> None:
+        """Run a step of the emitted config with every sequence at its maximum length."""
         self.figures.longest = self.figures.longest or self._steps(self._best(), longest=True)
 
     def baselines(self) -> None:
+        """Time the checklist baseline and, if the hand-tuned one does not fit, that one with offloading."""
         study, figures = load_study(self._folder), self.figures
         if figures.checklist or figures.best:
             self._require(figures.other_card or study.hardware.name, "An earlier baseline")
-        elif self._card != study.hardware.name:
-            figures.best, figures.other_card = self._steps(self._best()), self._card
+        elif self._gpu != study.hardware.name:
+            figures.best, figures.other_card = self._steps(self._best()), self._gpu
         figures.checklist = figures.checklist or self._steps(study.job.with_values(CHECKLIST))
         if study.trials[0].status == "oom":
             self._find_least_offload(study.job)
 
     def _find_least_offload(self, job: Config) -> None:
+        """Find the fewest of ``OFFLOADS`` with which the hand-tuned settings run."""
         figures = self.figures
         if figures.offload_prefetch is None:
             figures.offload_prefetch = self._best().trainer.offload_prefetch
@@ -127,21 +136,22 @@ class Run:
         if figures.least_offload and not figures.offloaded_longest:
             figures.offloaded_longest = self._steps(offloaded(figures.least_offload), longest=True)
 
-    def _require(self, card: str, what: str) -> None:
-        if card != self._card:
-            raise SystemExit(f"{what} ran on an {card}, so a time from this {self._card} would not compare.")
+    def _require(self, gpu: str, what: str) -> None:
+        if gpu != self._gpu:
+            raise SystemExit(f"{what} ran on an {gpu}, so a time from this {self._gpu} would not compare.")
 
     def _best(self) -> Config:
         return load_job(self._folder / BEST_FILE, []).config
 
     def _steps(self, config: Config, *, longest: bool = False) -> Outcome:
+        """Time whole steps of the config, at the study's lengths or at the ``longest`` ones."""
         self.save()  # so that a stop costs only this measurement
         typical = Lengths.model_validate_json((self._folder / LENGTHS_FILE).read_bytes())
         steps, lengths = (1, Lengths.maximum(config)) if longest else (BASELINE_STEPS, typical)
         rehearsal = Rehearsal(
             random_weights=True, emulate=self._emulate, gpu_memory_gib=self._gib, lengths=lengths
         )
-        request = Request(kind="steps", config=config, rehearsal=rehearsal, steps=steps)
+        request = TrialRequest(kind="steps", config=config, rehearsal=rehearsal, steps=steps)
         outcome = self._pool.run(request, self._folder / "reference.log")
         if outcome.status not in ("ok", "oom"):
             raise SystemExit(f"{outcome.status} in {outcome.failed_phase}: {outcome.cause}")
@@ -154,6 +164,7 @@ class Run:
 
 
 def column(study: StudyRecord, figures: Reference) -> Iterator[tuple[str, str]]:
+    """Yield the label and the text of each cell in one job's column of the results table."""
     if not (result := study.result):
         raise SystemExit(f"The search of {study.name} has not finished.")
 
@@ -164,20 +175,20 @@ def column(study: StudyRecord, figures: Reference) -> Iterator[tuple[str, str]]:
         where = f", both on an {figures.other_card}" if figures.other_card else ""
         return f"{median(baseline.step_seconds) / best:.2f}{where}"
 
-    yield "Card", f"{study.hardware.name}, {study.hardware.card_gib:.0f} GiB"
+    yield "GPU", f"{study.hardware.name}, {study.hardware.card_gib:.0f} GiB"
     yield "Search", f"{study.seconds / 60:.1f} min, {len(study.trials)} trials"
-    yield "Tokens/s a GPU", f"{result.best.throughput:,.0f}"
+    yield "Tokens/s per GPU", f"{result.best.throughput:,.0f}"
     if result.gain is not None:
-        yield "÷ hand-tuned", f"{result.gain:.3f} ± {result.spread:.3f}"
-        clock = {final.trial: final.seconds for final in study.finals if final.status == "ok"}
+        yield OVER_HAND_TUNED, f"{result.gain:.3f} ± {result.spread:.3f}"
+        clock = {record.trial: record.seconds for record in study.finals if record.status == "ok"}
         if winner := result.best.trial:
             yield OWN_TIME, f"{clock[0] / clock[winner]:.3f}"
     elif figures.offloaded:
         least = figures.least_offload or len(OFFLOADS)
-        yield "÷ hand-tuned", f"{over(figures.offloaded[least])} (with {least} offloads)"
+        yield OVER_HAND_TUNED, f"{over(figures.offloaded[least])} (with {least} offloads)"
         yield OWN_TIME, over(figures.offloaded[least])
     if figures.checklist:
-        yield "÷ checklist", over(figures.checklist)
+        yield "Speed-up over the checklist", over(figures.checklist)
     if figures.rehearsal:
         predicted, real = result.predicted_step_seconds, median(row["step"] for row in figures.rehearsal)
         yield (
@@ -196,6 +207,7 @@ def _at_maximum(outcome: Outcome) -> str:
 
 
 def table(folders: list[Path]) -> str:
+    """The results of these studies as a Markdown table, with one column per job."""
     columns = {each.name: dict(column(load_study(each), Reference.of(each))) for each in sorted(folders)}
     rows = [["", *(f"`{name}`" for name in columns)], ["---"] * (1 + len(columns))]
     for name in dict.fromkeys(name for cells in columns.values() for name in cells):
@@ -214,10 +226,10 @@ def main() -> None:
     running.add_argument("--only", nargs="+", choices=STAGES, default=STAGES)
     args = parser.parse_args()
     if args.command == "run":
-        one_card = Rehearsal(emulate=True, gpu_memory_gib=args.gpu_memory)
-        card = find_hardware(load_job(args.job, []).config, one_card, Settings()).name
+        one_gpu = Rehearsal(emulate=True, gpu_memory_gib=args.gpu_memory)
+        gpu = find_hardware(load_job(args.job, []).config, one_gpu, Settings()).name
         with WorkerPool() as pool:
-            run = Run(args.job, args.folders[0], card, args.gpu_memory, pool)
+            run = ReferenceRun(args.job, args.folders[0], gpu, args.gpu_memory, pool)
             for stage in (stage for stage in STAGES if stage in args.only):
                 getattr(run, stage)()
                 run.save()

@@ -1,4 +1,4 @@
-"""Photograph a study's report: python -m benchmarks.screenshot reports/NAME docs/report.png"""
+"""Take a screenshot of a study's report: python -m benchmarks.screenshot reports/NAME docs/report.png"""
 
 import shutil
 import tempfile
@@ -20,7 +20,7 @@ def main(
     dark: bool = False,
     scale: float = 1.5,
 ) -> None:
-    """Needs Chromium on PATH, and the test extra."""
+    """Save the top of the report as an image. This needs Chromium on PATH, and the test extra."""
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         file = Path(folder) / "report.html"
         file.write_text(render(load_study(study)), encoding="utf-8")

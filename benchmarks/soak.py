@@ -1,4 +1,4 @@
-"""Does anything grow or get lost over a long time? Exits 1 if so.
+"""Check that nothing leaks or gets lost over many trials, steps and kills. Exits 1 if something does.
 
     python -m benchmarks.soak [JOB] [--trials 50] [--steps 200] [--kills 30]
 
@@ -32,13 +32,13 @@ from trainer.units import GIB
 from tuner import hardware
 from tuner.cli.job import resolve_job
 from tuner.trials.pool import WorkerPool
-from tuner.trials.protocol import Request
+from tuner.trials.protocol import TrialRequest
 
 SMALL_JOB = [
     "actor_rollout_ref.model.path=smollm2-135m",
     "+actor_rollout_ref.model.override_config={num_hidden_layers:1,vocab_size:2048}",
     *("data.train_batch_size=4", "data.max_prompt_length=32", "data.max_response_length=8"),
-    "rollout.gpu_memory_utilization=0.03",  # for one layer, half a card would be millions of cache blocks
+    "rollout.gpu_memory_utilization=0.03",  # for one layer, half a GPU would be millions of cache blocks
 ]
 #: The knobs that the trials cycle through. The last shards the critic anew, coming and going.
 KNOBS: list[dict[str, Any]] = [
@@ -55,19 +55,20 @@ Readings = list[dict[str, float]]
 Command = subprocess.Popen[bytes]
 
 
-def read_family(pid: int, seconds: float) -> dict[str, float]:
+def read_process_tree(pid: int, seconds: float) -> dict[str, float]:
+    """Read the memory and open descriptors of a process and its descendants."""
     reading = {"host GiB": 0.0, "descriptors": 0.0, "seconds": seconds}
     for process in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
         with suppress(psutil.Error):
             reading["host GiB"] += process.memory_info().rss / GIB
             reading["descriptors"] += process.num_fds()
-    if cards := hardware.visible_cards():
-        reading["GPU GiB"] = max(card.used_gib for card in cards)
+    if gpus := hardware.list_gpus():
+        reading["GPU GiB"] = max(gpu.used_gib for gpu in gpus)
     return reading
 
 
 def drift(name: str, readings: Readings) -> Iterator[str]:
-    """Print the least of the second fifth against that of the last. Noise adds, so a leak shows there."""
+    """Report growth between the minima of the second and the last fifth of the readings, which hide noise."""
     size = max(1, len(readings) // 5 // len(KNOBS)) * len(KNOBS)  # so that both hold the same trials
     if len(readings) < 3 * size:
         yield f"{name}: {len(readings)} readings are too few to compare; it takes {3 * size}"
@@ -81,18 +82,19 @@ def drift(name: str, readings: Readings) -> Iterator[str]:
 
 
 def soak_trials(config: Config, folder: Path, count: int) -> Iterator[str]:
+    """Run ``count`` trials in the same workers, and yield a line for each fault or growth."""
     rehearsal, readings = Rehearsal(random_weights=True, lengths=Lengths.maximum(config)), []
     with WorkerPool() as pool:
         for index in range(count):
             knobbed, start = config.with_values(KNOBS[index % len(KNOBS)]), time.monotonic()
             outcome = pool.run(
-                Request(kind="trial", config=knobbed, rehearsal=rehearsal), folder / "trial.log"
+                TrialRequest(kind="trial", config=knobbed, rehearsal=rehearsal), folder / "trial.log"
             )
             if outcome.status != "ok":
                 log = (folder / "trial.log").read_text(errors="replace")
                 yield f"trial {index} ended as {outcome.status}:\n{log[-1500:]}"
                 return  # every further failure would cost a start
-            readings.append(read_family(os.getpid(), time.monotonic() - start))
+            readings.append(read_process_tree(os.getpid(), time.monotonic() - start))
     yield from drift(f"{count} trials", readings)
 
 
@@ -120,35 +122,36 @@ def train(folder: Path, name: str, steps: int, *arguments: str) -> AbstractConte
     )
 
 
-def ending(process: Command, folder: Path) -> str:
+def describe_exit(process: Command, folder: Path) -> str:
     return f"a command ended with status {process.returncode}:\n{(folder / 'output.log').read_text()[-1500:]}"
 
 
 def finish(command: AbstractContextManager[Command], folder: Path) -> Iterator[str]:
     with command as process:
         if process.wait():
-            yield ending(process, folder)
+            yield describe_exit(process, folder)
 
 
 def rows(run: Path) -> list[dict[str, Any]]:
-    """Raises on a whole line that is not JSON."""
+    """Read a run's metrics. Raise if a complete line is not JSON."""
     file = run / "metrics.jsonl"
     return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
 
 
 def soak_steps(folder: Path, count: int) -> Iterator[str]:
+    """Train for ``count`` steps, and yield a line for each fault or growth."""
     readings, seen = [], 0
     with train(folder, "long", count) as run:
         while run.poll() is None:
             if seen < len(logged := rows(folder / "long")) < count:
                 seen = len(logged)
-                readings.append(read_family(run.pid, logged[-1]["timing_s/step"]))
+                readings.append(read_process_tree(run.pid, logged[-1]["timing_s/step"]))
                 peaks = [value for name, value in logged[-1].items() if name.startswith("memory_gib/peak/")]
                 if "GPU GiB" in readings[-1]:  # it swings within a step, so take the step's own peak
                     readings[-1]["GPU GiB"] = max(peaks)
             time.sleep(0.1)
     if run.returncode:
-        yield ending(run, folder)
+        yield describe_exit(run, folder)
     else:
         yield from drift(f"{count} steps", readings)
 
@@ -160,9 +163,10 @@ def runs(process: psutil.Process) -> bool:
 
 
 def kill_after(process: Command, seconds: float, folder: Path) -> Iterator[str]:
+    """Kill the command after ``seconds``, and yield a line for each process or folder that it leaves."""
     with suppress(subprocess.TimeoutExpired):
         process.wait(seconds)
-        yield f"before it could be killed, {ending(process, folder)}"
+        yield f"before it could be killed, {describe_exit(process, folder)}"
         return
     family = psutil.Process(process.pid).children(recursive=True)
     os.killpg(process.pid, signal.SIGKILL)
@@ -178,7 +182,10 @@ def saved_step(run: Path) -> int:
 
 
 def kill_runs(config: Config, folder: Path, count: int, moments: random.Random) -> Iterator[str]:
-    """Each kill falls between the command and about its fifth save. Saving fills much of that time."""
+    """Kill a run ``count`` times, and check that it resumes and ends as an unbroken one does.
+
+    Each kill falls between the command and about its fifth save. Saving fills much of that time.
+    """
     saving, broken = ("trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=2"), folder / "broken"
     start = time.monotonic()
     yield from finish(train(folder, "broken", 2, *saving), folder)
@@ -215,7 +222,10 @@ def finished_trials(study: Path) -> list[tuple[str, str]]:
 
 
 def kill_searches(folder: Path, count: int, moments: random.Random) -> Iterator[str]:
-    """Each kill falls between the command and a little after its first trial."""
+    """Kill a search ``count`` times, and check that it keeps every finished trial.
+
+    Each kill falls between the command and a little after its first trial.
+    """
     study, start = folder / "study", time.monotonic()
     with launch(folder, "search", "--out", study, "--trials", 10**4) as search:
         while search.poll() is None and not finished_trials(study):
@@ -241,9 +251,9 @@ def main() -> int:
         parser.add_argument(name, type=int, default=default)
     options = parser.parse_args()
     config = resolve_job(options.job, None, None, None).config
-    cards = ", ".join(card.name for card in hardware.visible_cards()) or "no GPU"
+    gpus = ", ".join(gpu.name for gpu in hardware.list_gpus()) or "no GPU"
     print(
-        f"{config.world_size} rank(s); {cards}; {os.cpu_count()} cores; Python {platform.python_version()}\n"
+        f"{config.world_size} rank(s); {gpus}; {os.cpu_count()} cores; Python {platform.python_version()}\n"
     )
     faults: list[str] = []
     with tempfile.TemporaryDirectory() as name:

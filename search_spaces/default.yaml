@@ -65,4 +65,5 @@ knobs:
   actor_rollout_ref.rollout.gpu_memory_utilization: auto
   actor_rollout_ref.rollout.max_num_seqs: auto
   actor_rollout_ref.rollout.max_num_batched_tokens: auto
+  actor_rollout_ref.rollout.decode_burst: auto
   actor_rollout_ref.rollout.enforce_eager: auto

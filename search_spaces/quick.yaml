@@ -1,4 +1,4 @@
-# The knobs that matter most, with few trials and two rounds of finals.
+# The knobs that matter most, with few trials and two rounds of confirmation runs.
 finalists: 1
 rounds: 2
 patience: 0

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.models import make_model, make_parquet
 from tests.support.processes import ROOT
-from trainer.yamlfile import read_yaml
+from trainer.config.yamlfile import read_yaml
 
 pytestmark = pytest.mark.slow
 

@@ -1,54 +1,78 @@
 """A finished step's figures over all ranks, under verl's names."""
 
 import torch
-from torch import Tensor
 
-from trainer.config.roles import PHASE_ROLE, UPDATES
+from trainer.algorithms.correction_metrics import PolicyGap
+from trainer.algorithms.summaries import summarise
+from trainer.config.roles import reward_keys
+from trainer.specs.phases import PHASE_ROLE, UPDATES
 from trainer.step import Step
 from trainer.telemetry.flops import mfu
 
 
 def step_metrics(step: Step, seconds: float) -> dict[str, float]:
-    """Every rank must call it."""
-    training = {
-        "training/global_step": step.number,
-        "training/epoch": (step.number - 1) // step.rank.steps_per_epoch,
-    }
-    return training | step.metrics | _batch(step) | _lengths(step) | _speed(step, seconds) | _memory(step)
+    """Compute the metrics of a finished step over all ranks. Every rank must call it."""
+    metrics = {"training/global_step": step.number, "training/epoch": step.source.epoch} | step.metrics
+    metrics |= _batch(step) | _reward_values(step) | _rollout_correction(step)
+    return metrics | _lengths(step) | _speed(step, seconds) | _memory(step)
 
 
 def _batch(step: Step) -> dict[str, float]:
+    """Means and extremes of the batch's scores, advantages and values, and of the engine's log-prob gap."""
     columns, inside = step.batch.columns, step.batch.mask.bool()
+    kept = columns["response_mask"].bool() if "response_mask" in columns else inside
     series = {"critic/score": step.scores, "critic/rewards": columns["rewards"].sum(dim=1)}
     series |= {
-        f"critic/{name}": columns[name][inside]
+        f"critic/{name}": columns[name][kept]
         for name in ("advantages", "returns", "values")
         if name in columns
     }
     if "old_log_probs" in columns:
-        gaps = (columns["old_log_probs"].exp() - columns["rollout_log_probs"].exp()).abs()[inside]
-        series |= {"entropy": columns["entropy"][inside], "gap": gaps[~gaps.isnan()]}
-    totals = torch.tensor([[each.double().sum(), len(each)] for each in series.values()], dtype=torch.float64)
-    tops = torch.stack([torch.stack((_top(each), _top(-each))) for each in series.values()])
-    sums, extremes = step.rank.world.sum(totals), step.rank.world.max(tops)
-    metrics = {}
-    for name, (total, count), (top, negated) in zip(series, sums.tolist(), extremes.tolist(), strict=True):
+        known = inside & ~columns["rollout_log_probs"].isnan()
+        trained, sampled = columns["old_log_probs"][known], columns["rollout_log_probs"][known]
+        series |= {
+            "entropy": columns["entropy"][inside],
+            "training/rollout_probs_diff": (trained.exp() - sampled.exp()).abs(),
+            "training/rollout_log_probs_diff": (trained - sampled).abs(),
+        }
+    metrics: dict[str, float] = {}
+    for name, found in summarise(series, step.rank.world.sum, step.rank.world.max).items():
         if name == "entropy":
-            metrics["actor/entropy"] = total / count
-        elif name != "gap":
-            metrics |= {f"{name}/mean": total / count, f"{name}/max": top, f"{name}/min": -negated}
-        elif count:
-            metrics["training/rollout_probs_diff_mean"] = total / count
-            metrics["training/rollout_probs_diff_max"] = top
+            metrics["actor/entropy"] = found.mean
+        elif name.startswith("critic/"):
+            metrics |= {f"{name}/mean": found.mean, f"{name}/max": found.max, f"{name}/min": found.min}
+        else:
+            metrics |= {f"{name}_mean": found.mean, f"{name}_max": found.max}
     return metrics
 
 
-def _top(values: Tensor) -> Tensor:
-    return values.max() if len(values) else torch.tensor(-torch.inf)
+def _reward_values(step: Step) -> dict[str, float]:
+    """The spread of each of the reward function's values that the estimator reads."""
+    metrics: dict[str, float] = {}
+    for name in reward_keys(step.config):
+        values = step.reward_values(name).numpy()
+        figures = {"mean": values.mean(), "std": values.std(), "max": values.max(), "min": values.min()}
+        prefix = f"{step.config.algorithm.adv_estimator}/{name}"
+        metrics |= {f"{prefix}/{kind}": float(figure) for kind, figure in figures.items()}
+    return metrics
+
+
+def _rollout_correction(step: Step) -> dict[str, float]:
+    """The gap to the engine's policy, over the responses whose log-probs it gave."""
+    columns, world = step.batch.columns, step.rank.world
+    if "old_log_probs" not in columns:
+        return {}
+    known = ~columns["rollout_log_probs"].isnan().any(dim=1)
+    padded = (columns["old_log_probs"], columns["rollout_log_probs"], step.batch.mask)
+    log_probs, sampled, mask = (column[known] for column in padded)
+    found = PolicyGap(log_probs, sampled, mask, world.sum, world.max).metrics(
+        step.config.algorithm.rollout_correction
+    )
+    return {f"rollout_corr/{name}": value for name, value in found.items()}
 
 
 def _lengths(step: Step) -> dict[str, float]:
-    prompts, responses = step.generation.prompt_lengths, step.batch.response_lengths
+    prompts, responses = step.rollouts.prompt_lengths(step.prompts), step.batch.response_lengths
     return {
         "prompt_length/mean": float(prompts.mean()),
         "prompt_length/max": int(prompts.max()),
@@ -59,8 +83,11 @@ def _lengths(step: Step) -> dict[str, float]:
 
 
 def _speed(step: Step, seconds: float) -> dict[str, float]:
+    """The time of each phase, the throughput and, on GPUs, their utilisation."""
     rank = step.rank
-    lengths = (step.generation.prompt_lengths.repeat(step.batch.n) + step.batch.response_lengths).tolist()
+    lengths = (
+        step.rollouts.prompt_lengths(step.prompts).repeat(step.batch.n) + step.batch.response_lengths
+    ).tolist()
     metrics = {f"timing_s/{phase}": cost.seconds - cost.offload_seconds for phase, cost in step.costs.items()}
     metrics |= {
         "timing_s/offload": sum(cost.offload_seconds for cost in step.costs.values()),
@@ -69,28 +96,29 @@ def _speed(step: Step, seconds: float) -> dict[str, float]:
         "perf/total_num_tokens": sum(lengths),
         "perf/throughput": sum(lengths) / seconds / rank.world.size,
     }
-    if rank.meter.card is None:
+    if rank.meter.gpu is None:
         return metrics
     if (utilization := rank.meter.sampler.take_utilization()) is not None:
         metrics["perf/gpu_utilization"] = utilization
-    return metrics | _mfu(step, lengths, rank.meter.card.name)
+    return metrics | _mfu(step, lengths, rank.meter.gpu.name)
 
 
-def _mfu(step: Step, lengths: list[int], card: str) -> dict[str, float]:
-    metrics, ranks = {}, step.rank.world.size
+def _mfu(step: Step, lengths: list[int], gpu: str) -> dict[str, float]:
+    metrics, ranks, skipped = {}, step.rank.world.size, set(step.skipped)
     for phase in UPDATES:
         name = PHASE_ROLE[phase]
         if f"{name}/lr" in step.metrics and (learner := step.rank.roles[name].config.learner):
             shape, seconds = step.rank.roles[name].source.shape, step.costs[phase].seconds
             passes = 3 * learner.ppo_epochs
-            share = mfu(shape, lengths, seconds, card, ranks, passes, language_head=name == "actor")
-            if share is not None:
-                metrics[f"perf/mfu/{name}"] = share
+            ran = [length for id, length in enumerate(lengths) if name != "actor" or id not in skipped]
+            fraction = mfu(shape, ran, seconds, gpu, ranks, passes, language_head=name == "actor")
+            if fraction is not None:
+                metrics[f"perf/mfu/{name}"] = fraction
     return metrics
 
 
 def _memory(step: Step) -> dict[str, float]:
-    """The fullest rank's."""
+    """The memory of the rank that used the most."""
     costs = step.costs.values()
     figures: dict[str, float | None] = {
         "perf/max_memory_allocated_gb": max(cost.allocated_gib or 0 for cost in costs) or None,

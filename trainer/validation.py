@@ -1,48 +1,84 @@
 """Scoring the policy on held-out prompts."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
+from typing import NamedTuple
 
 from torch import Tensor
 
-from trainer import scoring
-from trainer.data.batch import Batch
-from trainer.data.prompts import Prompt
+from trainer.batching.batch import Batch
+from trainer.config.roles import batching
+from trainer.data.preparation import Prompt
 from trainer.data.rows import UNNAMED_SOURCE
-from trainer.generation import Generation
-from trainer.rank import Rank
+from trainer.rewards.scoring import FunctionScorer, Scorer, Scores
+from trainer.rollout.generation import BatchRequest, Rollouts
+from trainer.runtime.passes import Pass
+from trainer.runtime.rank import Rank
+from trainer.runtime.sources import function_scorer, model_scorer, validation_rollouts
+from trainer.runtime.transcripts import transcribe
+from trainer.specs.phases import Phase
+from trainer.telemetry.generations import choose_shown, validation_folder, write_generations
+from trainer.telemetry.loggers import Loggers
+from trainer.telemetry.validation_metrics import Values, validation_metrics
 
 
-def validate(rank: Rank, step: int, prompts: Sequence[Prompt]) -> dict[str, float]:
-    """The mean reward of each data source, keyed ``<source>/reward/mean@<n>``."""
+class Validation(NamedTuple):
+    """This rank's part of a validation's responses, and their scores."""
+
+    prompts: Sequence[Prompt]
+    batch: Batch
+    scorer: Scorer
+    scores: Scores
+
+
+def validate(rank: Rank, step: int, prompts: Sequence[Prompt]) -> Validation | None:
+    """Generate and score responses, and write nothing, so that a trial can too. None if nothing can score."""
+
+    def run_model(conversations: Batch) -> Tensor:
+        role = rank.roles["reward_model"]
+        role.weights.wait()
+        (outputs,) = Pass(role, conversations, batching(rank.config, Phase.REWARD)).infer()
+        role.offload()
+        return outputs
+
+    batch = generate_for_validation(rank, step, prompts, validation_rollouts(rank))
+    if (scorer := function_scorer(rank, prompts) or model_scorer(rank)) is None:
+        return None
+    scorer.start(prompts, batch)
+    return Validation(prompts, batch, scorer, scorer.finish(prompts, batch, run_model))
+
+
+def generate_for_validation(rank: Rank, step: int, prompts: Sequence[Prompt], rollouts: Rollouts) -> Batch:
+    """Wake the engine with the actor's weights, sample as ``val_kwargs`` says, and put it to sleep."""
     sampling = rank.config.actor_rollout_ref.rollout.val_kwargs
     rank.engine.load(rank.actor_weights())
-    _park(rank)
-    batch = Generation(rank, prompts, sampling, f"validation {step}").run(len(prompts))
+    _offload(rank)
+    batch = rollouts.generate(BatchRequest(prompts, sampling, f"validation {step}", len(prompts)))
     rank.meter.read()
     rank.engine.sleep()
-    if (scores := _scores(rank, prompts, batch)) is None:
-        return {}
-    by_source = defaultdict(list)
-    for id, score in enumerate(rank.world.assemble(batch.ids, scores, len(batch.response_lengths)).tolist()):
-        by_source[prompts[id // sampling.n].data_source or UNNAMED_SOURCE].append(score)
-    return {f"{source}/reward/mean@{sampling.n}": fmean(scores) for source, scores in by_source.items()}
+    return batch
 
 
-def _scores(rank: Rank, prompts: Sequence[Prompt], batch: Batch) -> Tensor | None:
-    """None in a rehearsal that has no tokenizer to read the responses with."""
-    if scoring.can_call_function(rank, prompts):
-        scoring.start_function(rank, prompts, batch)
-        return scoring.function_scores(rank)
-    if "reward_model" not in rank.roles:
-        return None
-    rank.roles["reward_model"].weights.wait()
-    scores = scoring.model_scores(rank, prompts, batch)
-    _park(rank)
-    return scores
+def report_validation(
+    rank: Rank, step: int, validation: Validation, prefix: str, loggers: Loggers | None
+) -> dict[str, float]:
+    """Save and show the responses as the job asks, and return their metrics. Every rank must call it."""
+    prompts, batch, scorer, (scores, extras) = validation
+    settings = rank.config.trainer
+    texts = scorer.texts() if isinstance(scorer, FunctionScorer) else {}  # only rank 0 gets them
+    rewards = rank.world.assemble(batch.ids, scores, len(batch.response_lengths)).tolist()
+    responses: list[Values] = [
+        {**texts.get(id, {}), **extras.get(id, {}), "reward": reward} for id, reward in enumerate(rewards)
+    ]
+    if settings.validation_data_dir or settings.log_val_generations:
+        generations = transcribe(rank, prompts, batch, scores, dict(enumerate(responses)))
+        if rank.world.rank == 0 and (folder := validation_folder(settings)):
+            write_generations(folder, step, generations)
+        if loggers and settings.log_val_generations:
+            loggers.log_generations(step, choose_shown(generations, settings.log_val_generations))
+    sources = [prompt.data_source or UNNAMED_SOURCE for prompt in prompts]
+    return rank.world.from_first(lambda: validation_metrics(sources, responses, prefix))
 
 
-def _park(rank: Rank) -> None:
+def _offload(rank: Rank) -> None:
     for role in rank.roles.values():
-        role.park()
+        role.offload()

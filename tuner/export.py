@@ -1,30 +1,48 @@
-"""A study's winning config, as a job file or as overrides for verl."""
+"""Export a study's best config as a job file or as overrides for verl."""
 
 import shlex
 from pathlib import Path
 
-from trainer.config.load import dump_config
+from trainer.config.load import dump_config, load_job
 from trainer.config.schema import Config
-from trainer.config.verl import verl_overrides
+from trainer.config.secrets import MASK, secret_values, with_secrets_of
+from trainer.config.verl.export import changed_overrides, verl_overrides
 from trainer.errors import InputError
-from tuner.records import StudyRecord, load_study
+from tuner.coupling import undo_coupled
+from tuner.records import BEST_FILE, StudyRecord, load_study
+
+_CAVEAT = (
+    "These settings were measured on tuner's trainer, whose speed and memory use differ from verl's. "
+    "Try a few steps in verl before a long run."
+)
 
 
 def export_yaml(folder: Path) -> str:
-    return dump_config(_winner(load_study(folder), folder))
+    """Return the best config of the study in ``folder`` as a job file, secrets included."""
+    return dump_config(_with_secrets(_winner(load_study(folder), folder), folder))
 
 
-def export_verl(folder: Path) -> tuple[list[str], list[str]]:
-    """Overrides that are quoted for a shell, and what to know before using them."""
+def export_verl(folder: Path, *, changed_only: bool = False) -> tuple[list[str], list[str]]:
+    """Return the best config as shell-quoted overrides for verl, and notes to read before using them.
+
+    With ``changed_only`` they are for appending to the verl script that the study's job came from.
+    """
     study = load_study(folder)
-    overrides, notes = verl_overrides(_winner(study, folder), study.space.values)
-    caveat = (
-        "These settings were measured on tuner's trainer, whose speed and memory use differ from verl's. "
-        "Try a few steps in verl before a long run."
-    )
+    job_fits = study.result is not None and study.result.verdict in ("faster", "keep")
+    config, undone = undo_coupled(study.job, _winner(study, folder), job_fits=job_fits)
+    if changed_only:
+        overrides, notes = changed_overrides(study.job, config)
+    else:
+        overrides, notes = verl_overrides(_with_secrets(config, folder), study.space.values)
+    if not overrides:
+        return [], [
+            *undone,
+            *notes,
+            "Keep your script as it is: the study changes nothing that verl can use.",
+        ]
     if study.hardware.device == "cpu":
         notes.append("The study ran on a CPU, so it says nothing about what fits on a GPU.")
-    return [shlex.quote(override) for override in overrides], [caveat, *notes]
+    return [shlex.quote(override) for override in overrides], [_CAVEAT, *undone, *notes]
 
 
 def _winner(study: StudyRecord, folder: Path) -> Config:
@@ -33,3 +51,21 @@ def _winner(study: StudyRecord, folder: Path) -> Config:
     if study.state in ("running", "interrupted"):
         raise InputError(f"The study in {folder} has not finished. Resume it with: {study.command}")
     raise InputError(f"The study in {folder} found no config to export. {study.message}".strip())
+
+
+def _with_secrets(config: Config, folder: Path) -> Config:
+    """The config with the secrets that the summary masks. Only ``best.yaml`` holds them."""
+    if not (needed := _masked_keys(config)):
+        return config
+    file = folder / BEST_FILE
+    try:
+        config = with_secrets_of(config, load_job(file, []).config)
+    except InputError as error:
+        raise InputError(f"The export needs {needed}, which only {file} holds. {error}") from error
+    if missing := _masked_keys(config):
+        raise InputError(f"The export needs {missing}, and {file} no longer holds it.")
+    return config
+
+
+def _masked_keys(config: Config) -> str:
+    return ", ".join(key for key, value in secret_values(config).items() if value == MASK)

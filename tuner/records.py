@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import shlex
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,8 +13,9 @@ from pydantic import BaseModel, ValidationError
 
 from trainer.config.rehearsal import LogNormal
 from trainer.config.schema import Config
+from trainer.config.secrets import masked, masked_argument, redact
 from trainer.errors import InputError
-from trainer.files import replace_file
+from trainer.system.files import replace_file
 from tuner.trials.protocol import PhaseResult, Status
 
 FORMAT_VERSION = 1
@@ -30,18 +32,20 @@ Value = bool | int | float | None
 Knobs = dict[str, Value]
 State = Literal["running", "interrupted", "finished", "nothing_fits", "failed"]
 #: ``faster``          the winner beats the user's settings by more than the noise
-#: ``keep``            it does not, so ``best.yaml`` holds the user's settings
+#: ``keep``            it does not, or that is not confirmed, so ``best.yaml`` holds the user's settings
 #: ``no_baseline``     the user's settings do not run, so there is no gain to state
 #: ``baseline_unsafe`` they run, but not in the worst case with the headroom: the winner stands at any gain
 Verdict = Literal["faster", "keep", "no_baseline", "baseline_unsafe"]
 
 
 class Hardware(BaseModel):
+    """The machine that a study ran on, and the memory limit that it tuned for."""
+
     device: Literal["cuda", "cpu"]
-    name: str  # the model of the card that was measured
+    name: str  # the model of the GPU that was measured
     count: int  # ranks that really ran: 1 under emulation
     memory_kind: Literal["nvml", "resident"]
-    card_gib: float | None  # of the target card; on CPU, the cap on a rank if there is one
+    card_gib: float | None  # the size of the target GPU; on CPU, the limit per rank if there is one
     headroom_gib: float  # withheld from every trial but the first
     host_gib: float
 
@@ -51,24 +55,33 @@ class Hardware(BaseModel):
 
 
 class Method(BaseModel):
-    """What stood in for the real thing."""
+    """How a study's measurements differ from a real run, for example by emulation or random weights."""
 
     random_weights: bool = False
     emulated: bool = False  # rank 0 ran alone, so the network was not measured
-    gpu_memory_gib: float | None = None  # a smaller card, made by withholding the difference
+    gpu_memory_gib: float | None = None  # a smaller GPU, made by withholding the difference
     lengths: Literal["rollout", "assumed"] = "assumed"  # of the responses
     tokens: int = 0  # prompt plus response tokens of a step
-    notes: list[str] = []  # the same and more, as sentences for a reader
+    notes: list[str] = []  # every difference from a real run, as sentences for a reader
 
 
 class Contents(BaseModel):
-    """What the job's paths held, since files can change under the same name."""
+    """The identity of a job's models and data, since files can change under the same name."""
 
     shapes: dict[str, dict[str, bool | int]]  # of each role's model
     data: str  # a hash of the training rows; empty if the job has no files
 
 
+class JobSource(BaseModel):
+    """How the user wrote the job, which its resolved values do not show."""
+
+    references: list[str] = []  # the keys whose values came from a ``${...}``
+    spellings: dict[str, list[str]] = {}  # for each key that the file has under another name, all its names
+
+
 class SpaceRecord(BaseModel):
+    """The search space as it was resolved for the study's job."""
+
     name: str
     values: dict[str, list[Value]]  # each searched key, and what it may be for this job
     phases: dict[str, list[str]]  # the phases whose time or memory each key changes
@@ -76,7 +89,7 @@ class SpaceRecord(BaseModel):
 
 
 class TrialRecord(BaseModel):
-    """Trial 0 is the user's own settings, with no headroom withheld."""
+    """One trial's knobs and measurements. Trial 0 is the user's own settings, with no headroom withheld."""
 
     number: int
     knobs: Knobs  # every searched key
@@ -88,18 +101,18 @@ class TrialRecord(BaseModel):
     origin: str = ""  # what proposed it: baseline, least change, leanest, model, tpe, grid or combined
     phases: dict[str, PhaseResult] = {}  # at the job's real batch; after a failure, those that ended
     reused: list[str] = []  # of ``phases``: measured by an earlier trial with the same inputs
-    predicted_gib: dict[str, float] = {}  # the memory model's need for each phase, before the trial
+    predicted_gib: dict[str, float] = {}  # each phase's required memory, as predicted before the trial
     step_seconds: float | None = None  # the phases' sum, if all are known
-    throughput: float | None = None  # tokens a second and GPU
+    throughput: float | None = None  # tokens per second per GPU
     peak_gib: float | None = None
     need_gib: float | None = None
     host_gib: float | None = None
-    disturbed: bool = False  # another process used the card, also when the trial was repeated
+    disturbed: bool = False  # another process used the GPU, also when the trial was repeated
     log: str = ""  # relative to the study's folder
 
 
 class CheckRecord(BaseModel):
-    """One trial's config in the worst case, in a fresh process."""
+    """The worst-case check of one trial's config, which runs in fresh processes."""
 
     trial: int
     status: Status
@@ -114,15 +127,18 @@ class CheckRecord(BaseModel):
 
 
 class Repeat(BaseModel):
+    """One whole step, timed in a confirmation run."""
+
     seconds: float
     phases: dict[str, PhaseResult]
 
 
-class FinalRecord(BaseModel):
-    """One trial's config, timed as whole steps in turn with the others. Trial 0 is the baseline."""
+class ConfirmationRecord(BaseModel):
+    """The confirmation runs of one trial's config: whole steps, timed in turn with other configs'."""
 
     trial: int
     repeats: list[Repeat] = []
+    discarded: list[Repeat] = []  # earlier repeats, during which the machine's speed changed
     status: Status = "ok"
     cause: str = ""
     failed_phase: str | None = None
@@ -133,7 +149,7 @@ class FinalRecord(BaseModel):
 
 
 class Measured(BaseModel):
-    """A config's step at the job's real batch, on the study's lengths."""
+    """The time and memory of a config's step, at the job's real batch size and the study's lengths."""
 
     trial: int
     step_seconds: float
@@ -142,25 +158,32 @@ class Measured(BaseModel):
     repeats: int  # whole steps behind these medians; 0: they are a trial's scaled figures
     peak_gib: float | None = None
     need_gib: float | None = None
-    wait_share: float = 0.0  # of the step: waiting for other ranks, outside FSDP2, Ulysses and vLLM
+    wait_share: float = 0.0  # fraction of the step spent waiting for ranks, outside FSDP2, Ulysses and vLLM
 
 
 class Result(BaseModel):
+    """The config that a finished study chose, and how it compares with the user's settings."""
+
     verdict: Verdict
     knobs: Knobs  # every searched key, as in ``best.yaml``
     changed: Knobs  # those that differ from the user's
     best: Measured  # what ``best.yaml`` holds: the baseline, under ``keep``
     baseline: Measured | None = None
-    gain: float | None = None  # the fastest finalist's throughput ÷ the baseline's: 1.1 is 10% faster
+    gain: float | None = None  # the fastest candidate's throughput ÷ the baseline's: 1.1 is 10% faster
     spread: float | None = None  # the noise: the gain is ``gain ± spread``
     #: The two engines do the same work, so both steps count generation at its median over all their repeats.
     pooled_generation: bool = False
+    #: Set if the gain is not confirmed: how many times faster the phases with no changed setting ran in the
+    #: tuned steps. ``baseline``, ``gain`` and ``spread`` are then None.
+    machine_drift: float | None = None
     predicted_step_seconds: float
     predicted_peak_gib: dict[str, float | None]
     worst_case_need_gib: float | None = None  # from the check that ``best.yaml`` passed
 
 
 class Summary(BaseModel):
+    """The contents of ``summary.json``: all of a study except its trials."""
+
     format_version: int = FORMAT_VERSION
     name: str
     state: State = "running"
@@ -171,14 +194,17 @@ class Summary(BaseModel):
     hardware: Hardware
     method: Method
     space: SpaceRecord
-    job: Config  # the user's own settings
-    inputs: Contents | None = None
+    job: Config  # the user's own settings; in the file, literal secrets are masked
+    source: JobSource | None = None
+    inputs: Contents
     result: Result | None = None  # only when ``finished``
     checks: list[CheckRecord] = []
-    finals: list[FinalRecord] = []
+    finals: list[ConfirmationRecord] = []  # the confirmation runs
 
 
 class StudyRecord(Summary):
+    """A whole study: its summary and its trials."""
+
     trials: list[TrialRecord] = []
 
     @property
@@ -192,8 +218,8 @@ class StudyRecord(Summary):
 
     @property
     def failed_late(self) -> bool:
-        """Whether a config has passed its trial, and then failed a check or the finals."""
-        return bool(self.unsafe) or any(final.status != "ok" for final in self.finals)
+        """Whether a config has passed its trial, and then failed a check or the confirmation runs."""
+        return bool(self.unsafe) or any(record.status != "ok" for record in self.finals)
 
     @property
     def best_trial(self) -> TrialRecord | None:
@@ -205,6 +231,7 @@ class StudyRecord(Summary):
 
 
 def load_study(folder: str | Path) -> StudyRecord:
+    """Read the study in ``folder``. Raise ``InputError`` if it is missing, damaged or of a newer format."""
     folder = Path(folder)
     if not (folder / SUMMARY_FILE).is_file():
         raise InputError(f"{folder} is not a study: it has no {SUMMARY_FILE}.")
@@ -223,11 +250,49 @@ def load_study(folder: str | Path) -> StudyRecord:
 
 
 def save_study(folder: Path, study: StudyRecord) -> None:
-    """Replace each file atomically. The summary names trials, so they are written first."""
+    """Write the study's files, each atomically. The summary refers to trials, so it is written last."""
+    study = without_secrets(study)
     rows = ",\n".join(trial.model_dump_json() for trial in study.trials)
     replace_file(folder / TRIALS_FILE, f'{{"format_version": {FORMAT_VERSION}, "trials": [\n{rows}\n]}}\n')
-    replace_file(folder / TABLE_FILE, _table(study))
-    replace_file(folder / SUMMARY_FILE, study.model_dump_json(indent=1, exclude={"trials"}) + "\n")
+    replace_file(folder / TABLE_FILE, trials_table(study))
+    save_summary(folder, study)
+
+
+def save_summary(folder: Path, study: StudyRecord) -> None:
+    summary = without_secrets(study).model_dump_json(indent=1, exclude={"trials"})
+    replace_file(folder / SUMMARY_FILE, summary + "\n")
+
+
+def without_secrets(study: StudyRecord) -> StudyRecord:
+    """A copy that is safe to store or show: the job's secrets are masked, in the job and in every text."""
+    job = study.job
+    command = _masked_command(study.command, job)
+
+    def with_masked_causes(records: list[Any]) -> list[Any]:
+        return [r.model_copy(update={"cause": redact(r.cause, job)}) if r.cause else r for r in records]
+
+    around_command = study.message.split(study.command) if study.command else [study.message]
+    texts = {"command": command, "message": command.join(redact(text, job) for text in around_command)}
+    causes = {name: with_masked_causes(getattr(study, name)) for name in ("trials", "checks", "finals")}
+    return study.model_copy(update={"job": masked(job), **texts, **causes})
+
+
+def _masked_command(command: str, job: Config) -> str:
+    """Mask each argument by itself, since the shell's quoting can break a secret up."""
+    try:
+        arguments = shlex.split(command)
+    except ValueError:
+        return redact(command, job)
+    safe = [masked_argument(argument, job) for argument in arguments]
+    return command if safe == arguments else shlex.join(safe)
+
+
+def foreign_file_error(file: Path) -> InputError:
+    """The error for a file in a study's folder that tuner must not replace."""
+    return InputError(
+        f"{file} was not written by tuner, or has been edited since, so it is left as it is. "
+        "Rename it or move it away, and run the same command again."
+    )
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -252,7 +317,8 @@ _COLUMNS = (
 )
 
 
-def _table(study: StudyRecord) -> str:
+def trials_table(study: StudyRecord) -> str:
+    """The text of ``trials.csv``, with one row per trial."""
     rows = [_row(trial, study.hardware.memory_kind) for trial in study.trials]
     columns = dict.fromkeys([*_COLUMNS, "memory_kind", *study.space.values, *(c for r in rows for c in r)])
     text = io.StringIO()
@@ -271,7 +337,7 @@ def _row(trial: TrialRecord, memory_kind: str) -> Mapping[str, object]:
 
 
 def _cell(value: object) -> object:
-    """One line a trial, and no text that a spreadsheet would run as a formula."""
+    """Round numbers, and keep text to one line that a spreadsheet will not run as a formula."""
     if isinstance(value, float):
         return round(value, 4)
     if isinstance(value, str):

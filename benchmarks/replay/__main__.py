@@ -1,4 +1,4 @@
-"""How many GPU-seconds each sampler needs to come within 2% of the best config: a replay.
+"""Replay recorded trials, to count the GPU-seconds that each sampler needs to come within 2% of the best.
 
     python -m benchmarks.replay record benchmarks/jobs/ppo-1.5b.yaml table.json [key=value ...]   # on a GPU
     python -m benchmarks.replay replay table.json                                                 # anywhere
@@ -23,9 +23,9 @@ from tuner.trials.pool import WorkerPool
 
 
 def show(table: Table) -> None:
-    ran, card = len(table.results) - len(table.estimated), table.hardware
+    ran, hardware = len(table.results) - len(table.estimated), table.hardware
     print(
-        f"Replay of {ran} cells measured in {card.card_gib:.0f} GiB of an {card.name}; "
+        f"Replay of {ran} cells measured in {hardware.card_gib:.0f} GiB of an {hardware.name}; "
         f"{len(table.estimated)} more do not fit by the tuner's memory model.\n"
         f"{SEEDS} seeds, {NOISE:.1%} noise, at most {MAX_TRIALS} trials.\n"
     )
@@ -41,7 +41,11 @@ def main() -> None:
         command.add_argument("table", type=Path)
     recording.add_argument("overrides", nargs="*")
     recording.add_argument(
-        "--shares", type=float, nargs="+", default=[0.1, 0.3, 0.5, 0.7], help="a start each"
+        "--utilizations",
+        type=float,
+        nargs="+",
+        default=[0.1, 0.3, 0.5, 0.7],
+        help="the values of gpu_memory_utilization, each of which restarts the workers",
     )
     recording.add_argument("--gpu-memory", type=float, default=79)
     args = parser.parse_args()
@@ -51,11 +55,11 @@ def main() -> None:
     job = load_job(args.job, args.overrides).config
     rehearsal = Rehearsal(emulate=job.world_size > 1, gpu_memory_gib=args.gpu_memory)
     hardware = find_hardware(job, rehearsal, Settings())
-    table = Table(job=job, hardware=hardware, shares=args.shares)
+    table = Table(job=job, hardware=hardware, shares=args.utilizations)
     if args.table.exists():
         table = Table.model_validate_json(args.table.read_bytes())
     if (table.job, table.hardware.name, table.hardware.card_gib) != (job, hardware.name, hardware.card_gib):
-        raise SystemExit(f"{args.table} was begun with another job, card or --gpu-memory.")
+        raise SystemExit(f"{args.table} was begun with another job, GPU or --gpu-memory.")
     with WorkerPool() as pool:
         record(table, args.table, pool)
 

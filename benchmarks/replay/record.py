@@ -1,4 +1,4 @@
-"""Filling the table on a GPU."""
+"""Record the replay's table by running trials on a GPU."""
 
 import math
 import time
@@ -7,22 +7,21 @@ from pathlib import Path
 
 from benchmarks.replay.table import Table, cell, settings
 from trainer.config.rehearsal import Lengths, Rehearsal
-from trainer.config.roles import BATCHING_KEYS
-from trainer.files import replace_file
 from trainer.rollout.settings import engine_settings
+from trainer.specs.phases import BATCHING_KEYS, ENGINE_PHASES
+from trainer.system.files import replace_file
 from tuner.estimate.memory import MemoryModel
 from tuner.records import Knobs
-from tuner.search.bench import Pool
-from tuner.search.evidence import MARGIN
-from tuner.space.knobs import ENGINE_PHASES
+from tuner.search.observations import MARGIN
+from tuner.search.runner import Pool
 from tuner.space.space import Space
-from tuner.trials.protocol import Request
+from tuner.trials.protocol import TrialRequest
 
 
 def record(table: Table, file: Path, pool: Pool) -> None:
-    """Nothing is withheld, and a setting's measured need decides later whether it leaves the headroom."""
-    space, card = table.space(), table.hardware.card_gib or math.inf
-    model = MemoryModel(space.ranges.shapes, card)
+    """Measure every setting with no headroom withheld. Its required memory decides later whether it fits."""
+    space, gpu_gib = table.space(), table.hardware.card_gib or math.inf
+    model = MemoryModel(space.ranges.shapes, gpu_gib)
     rehearsal = Rehearsal(
         random_weights=True,
         emulate=space.ranges.emulated,
@@ -34,7 +33,7 @@ def record(table: Table, file: Path, pool: Pool) -> None:
         for setting in pending.values():
             knobs = knobs | setting
         config, began = space.config(knobs), time.monotonic()
-        request = Request(kind="trial", config=config, rehearsal=rehearsal, phases=tuple(pending))
+        request = TrialRequest(kind="trial", config=config, rehearsal=rehearsal, phases=tuple(pending))
         outcome = pool.run(request, file.with_suffix(".log"))
         if outcome.status not in ("ok", "oom"):
             raise SystemExit(f"{outcome.status} in {outcome.failed_phase}: {outcome.cause}")
@@ -67,7 +66,7 @@ def _pending(table: Table, space: Space, model: MemoryModel, knobs: Knobs) -> It
                 needs[each].need_gib for each in (ENGINE_PHASES if phase in ENGINE_PHASES else [phase])
             )
             starved = phase in ENGINE_PHASES and model.engine_problem(config)
-            if not starved and need <= model.card_gib * (1 - MARGIN):
+            if not starved and need <= model.gpu_gib * (1 - MARGIN):
                 yield phase, setting
                 break
             table.results[name] = None

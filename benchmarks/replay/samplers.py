@@ -1,4 +1,4 @@
-"""What each sampler spends on the table until it is near the best."""
+"""Measure the GPU-seconds that each sampler spends on the recorded table until it is near the best config."""
 
 import math
 import random
@@ -11,9 +11,10 @@ import optuna
 
 from benchmarks.replay.table import Table, cell, pool_generation, settings
 from trainer.config.rehearsal import Lengths
+from trainer.specs.phases import Phase
 from tuner.estimate.memory import MemoryModel
 from tuner.records import Knobs
-from tuner.search.evidence import MAX_RETRIES, Limits
+from tuner.search.observations import MAX_RETRIES, Limits
 from tuner.search.proposer import Proposer
 from tuner.space.space import Space
 from tuner.trials.protocol import Outcome, PhaseResult
@@ -22,6 +23,8 @@ WITHIN, NOISE, SEEDS, MAX_TRIALS = 0.02, 0.005, 20, 200
 
 
 class Effort(NamedTuple):
+    """The GPU-seconds that a sampler spent."""
+
     seconds: float
     gave_up: bool = False  # so it would need more
 
@@ -30,7 +33,7 @@ class Effort(NamedTuple):
 
 
 class Replay:
-    """The table in the workers' place, with a meter of GPU-seconds."""
+    """Answers trials from the recorded table, and counts the GPU-seconds that they would have taken."""
 
     def __init__(self, table: Table, space: Space, seed: int) -> None:
         self.table, self.space, self.seed, self.spent = table, space, seed, 0.0
@@ -38,20 +41,21 @@ class Replay:
         self._noise = random.Random(seed)
         self._engine: object = None
         timed = {name: result.seconds * result.share for name, result in table.results.items() if result}
-        generating = sum(seconds for name, seconds in timed.items() if name.split()[0] == "gen")
+        generating = sum(seconds for name, seconds in timed.items() if name.split()[0] == Phase.GEN)
         self._with_warm_up = max(1.0, (table.wall_seconds - generating) / (sum(timed.values()) - generating))
         fastest = (min(self._seconds(p, space.own | s) for s in settings(space, p)) for p in space.phases)
         self.best_seconds = sum(fastest)
 
     def good_enough(self, knobs: Knobs) -> bool:
+        """Whether these knobs fit, and are within ``WITHIN`` of the table's fastest step."""
         return sum(self._seconds(phase, knobs) for phase in self.space.phases) <= self.best_seconds * (
             1 + WITHIN
         )
 
     def run(self, knobs: Knobs, phases: tuple[str, ...]) -> Outcome:
-        """The first trial has the whole card, as in a search."""
+        """Look up a trial's outcome. The first trial has no headroom withheld, as in a search."""
         room = self.usable if self.spent else math.inf
-        engine = self.space.inputs("gen", knobs)
+        engine = self.space.inputs(Phase.GEN, knobs)
         if phases and engine != self._engine:
             first, *restarts = self.table.starts
             self.spent += statistics.median(restarts) if self.spent and restarts else first
@@ -62,7 +66,7 @@ class Replay:
             if result is None or (result.need_gib or 0) > room:
                 self._engine = None
                 return Outcome(status="oom", failed_phase=phase, steps=[results])
-            self.spent += result.seconds * result.share * (1 if phase == "gen" else self._with_warm_up)
+            self.spent += result.seconds * result.share * (1 if phase == Phase.GEN else self._with_warm_up)
             results[phase] = result.model_copy(
                 update={"seconds": result.seconds * self._noise.gauss(1, NOISE)}
             )
@@ -75,8 +79,9 @@ class Replay:
 
 
 def tuner_effort(replay: Replay) -> Effort:
-    space, card = replay.space, replay.table.hardware.card_gib or math.inf
-    model = MemoryModel(space.ranges.shapes, card)
+    """Replay this project's search."""
+    space, gpu_gib = replay.space, replay.table.hardware.card_gib or math.inf
+    model = MemoryModel(space.ranges.shapes, gpu_gib)
     proposer = Proposer(space, model, Lengths.typical(space.job), Limits(replay.usable), replay.seed)
     for _ in range(MAX_TRIALS):
         proposal = proposer.propose(remaining=MAX_TRIALS)
@@ -89,7 +94,7 @@ def tuner_effort(replay: Replay) -> Effort:
 
 
 def plain_effort(kind: str, replay: Replay) -> Effort:
-    """One number a trial, with an OOM told as a violated constraint."""
+    """Replay a plain sampler, which sees one number per trial and an OOM as a violated constraint."""
     space, fastest = replay.space, math.inf
     sampler = optuna.samplers.TPESampler if kind == "tpe" else optuna.samplers.RandomSampler
     study = optuna.create_study(sampler=sampler(seed=replay.seed), direction="maximize")
@@ -110,6 +115,7 @@ def plain_effort(kind: str, replay: Replay) -> Effort:
 
 
 def compare(table: Table, seeds: int = SEEDS) -> dict[str, list[Effort]]:
+    """Replay each sampler under each seed, and return the efforts by sampler."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     space = table.space()
     if not all(
@@ -130,7 +136,8 @@ def compare(table: Table, seeds: int = SEEDS) -> dict[str, list[Effort]]:
 
 
 def rows(efforts: dict[str, list[Effort]]) -> Iterator[str]:
-    yield "| Sampler | Seeds that got there | GPU-seconds, median | Least | Most | tuner ÷ this |"
+    """The lines of the Markdown table that compares the samplers."""
+    yield "| Sampler | Seeds that succeeded | GPU-seconds, median | Least | Most | tuner ÷ this sampler |"
     yield "|---|--:|--:|--:|--:|--:|"
     ours = statistics.median_high(efforts["tuner"])
     for name, seeds in efforts.items():

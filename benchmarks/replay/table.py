@@ -7,32 +7,34 @@ from collections import defaultdict
 from pydantic import BaseModel
 
 from trainer.config.rehearsal import Lengths
-from trainer.config.roles import BATCHING_KEYS, UPDATES
-from trainer.config.rules import checked_shapes
 from trainer.config.schema import Config
+from trainer.pretrained.checks import checked_shapes
+from trainer.specs.phases import BATCHING_KEYS, ENGINE_PHASES, UPDATES, Phase
 from tuner.estimate.memory import MemoryModel
 from tuner.records import Hardware, Knobs
 from tuner.search.costs import Costs
-from tuner.search.evidence import Evidence, Limits
+from tuner.search.observations import Limits, Observations
 from tuner.search.settings import merged
 from tuner.space.definition import Choice, Definition
-from tuner.space.knobs import ENGINE_PHASES, KEYS
+from tuner.space.knobs import KEYS
 from tuner.space.ranges import Ranges
 from tuner.space.space import Space
 from tuner.trials.protocol import PhaseResult
 
 
 class Table(BaseModel):
+    """The recorded result of every setting of every phase, for one job on one GPU."""
+
     job: Config
     hardware: Hardware
-    shares: list[float]  # of the card, for the engine
-    results: dict[str, PhaseResult | None] = {}  # None: it does not fit the card
+    shares: list[float]  # the values of gpu_memory_utilization
+    results: dict[str, PhaseResult | None] = {}  # None: it does not fit the GPU
     estimated: list[str] = []  # of those that do not fit: judged by the corrected memory model, not run
     starts: list[float] = []
     wall_seconds: float = 0.0  # of all requests, less their starts
 
     def space(self) -> Space:
-        choices: dict[str, Choice] = {KEYS["gen", "gpu_memory_utilization"]: tuple(self.shares)}
+        choices: dict[str, Choice] = {KEYS[Phase.GEN, "gpu_memory_utilization"]: tuple(self.shares)}
         for phase in BATCHING_KEYS:
             grid = (2048, 4096, 8192, 12288, 16384, 32768) if phase in UPDATES else (2048, 8192, 32768, 65536)
             choices[KEYS[phase, "limit"]] = grid
@@ -43,28 +45,30 @@ class Table(BaseModel):
 
 
 def cell(space: Space, phase: str, knobs: Knobs) -> str:
+    """The key of a phase's setting in the table."""
     return " ".join([phase, *(f"{key}={value}" for key, value in space.inputs(phase, knobs))])
 
 
 def settings(space: Space, phase: str) -> list[Knobs]:
     """Each distinct setting of a phase, as the keys that it chooses. The job's own comes first."""
-    keys = space.owned("gen" if phase in ENGINE_PHASES else phase)
+    keys = space.owned(Phase.GEN if phase in ENGINE_PHASES else phase)
     grid = merged([space.own], *([{key: value} for value in space.values[key]] for key in keys))
     cells = {cell(space, phase, knobs): knobs for knobs in [space.own, *grid]}
     return [{key: knobs[key] for key in keys} for knobs in cells.values()]
 
 
 def pool_generation(table: Table, space: Space) -> Table:
-    """Generation is too noisy to rank engines by one time each: the luckiest would be the best.
+    """Return a copy of the table in which engine settings that differ only by noise have the same time.
 
-    Engines that do the same work share their median, and so do two whose smaller cache measured faster.
+    Each setting is timed once, so the luckiest would otherwise be the best. Settings that do the same work
+    get their median time, and so do two settings if the one with the smaller cache measured faster.
     """
     model = MemoryModel(space.ranges.shapes, table.hardware.card_gib or math.inf)
-    costs = Costs(Evidence(space, model, Limits(math.inf)), Lengths.typical(space.job))
+    costs = Costs(Observations(space, model, Limits(math.inf)), Lengths.typical(space.job))
     pooled, alike = table.model_copy(deep=True), defaultdict(list)
-    engines = (space.own | setting for setting in settings(space, "gen"))
+    engines = (space.own | setting for setting in settings(space, Phase.GEN))
     for knobs in sorted(engines, key=lambda knobs: model.kv_tokens(space.config(knobs))):
-        if result := pooled.results[cell(space, "gen", knobs)]:
+        if result := pooled.results[cell(space, Phase.GEN, knobs)]:
             alike[costs.generation(knobs)].append(result)
     groups: list[list[PhaseResult]] = []
     for group in alike.values():

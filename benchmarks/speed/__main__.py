@@ -12,6 +12,7 @@ from benchmarks.speed.work import MODELS, RESULT
 
 
 def commands(verl_python: str | None) -> dict[str, list[str]]:
+    """The command of each part of the benchmark, by name. verl's parts need ``verl_python``."""
     ours = {f"tuner-{model}": ["passes", model] for model in MODELS} | {
         "host": ["host_scaling"],
         "step": ["whole_step"],

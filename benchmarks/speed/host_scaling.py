@@ -9,24 +9,28 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.speed import work
 from trainer.algorithms.advantages import gae, whiten
+from trainer.batching.batch import Batch, Trajectory
+from trainer.batching.micro_batches import MicroBatchPlanner
+from trainer.batching.packing import pack
+from trainer.batching.placement import place
 from trainer.config.rehearsal import Lengths
 from trainer.config.roles import Batching
 from trainer.config.schema import Config
-from trainer.data.batch import Batch, Row
-from trainer.data.micro_batches import Planner
-from trainer.data.packing import pack
-from trainer.data.placement import place
 
 RANKS, PROMPTS = 8, 1024
 
 
 def host_work(lengths: Lengths) -> None:
-    """Rank 0's, for one pass over the batch."""
+    """Do rank 0's host work for one pass over the batch."""
     prompts, responses = np.array(lengths.prompts), np.array(lengths.responses)
-    ids = np.flatnonzero(place(prompts, responses, RANKS, stretch=256, together=True) == 0)
-    rows = [Row(int(id), np.ones(prompts[id], np.int64), np.ones(responses[id], np.int64)) for id in ids]
+    ids = np.flatnonzero(place(prompts, responses, RANKS, balance_window=256, together=True) == 0)
+    rows = [
+        Trajectory(int(id), np.ones(prompts[id], np.int64), np.ones(responses[id], np.int64)) for id in ids
+    ]
     batch = Batch(rows, 1, responses)
-    for micro_batch in Planner(batch, Batching(max_tokens=24000), 1, False, True).plan(range(len(rows))):
+    for micro_batch in MicroBatchPlanner(batch, Batching(max_tokens=24000), 1, False, True).plan(
+        range(len(rows))
+    ):
         pack(batch, micro_batch, torch.device("cpu"))
     mask = batch.mask
     whiten(gae(torch.rand_like(mask), torch.rand_like(mask), mask, 1.0, 0.95)[0], mask, lambda sums: sums)

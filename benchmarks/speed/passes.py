@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainer.process import prepare_process
+from trainer.runtime.process import prepare_process
 
 prepare_process()
 
@@ -16,24 +16,26 @@ from benchmarks.speed import work  # noqa: E402
 from trainer.config.load import load_job  # noqa: E402
 from trainer.config.rehearsal import Lengths, Rehearsal  # noqa: E402
 from trainer.config.schema import Config  # noqa: E402
-from trainer.inputs import Inputs  # noqa: E402
-from trainer.parallel.startup import join  # noqa: E402
-from trainer.rank import Rank  # noqa: E402
+from trainer.runtime.inputs import Inputs  # noqa: E402
+from trainer.runtime.rank import Rank  # noqa: E402
+from trainer.runtime.sources import step_sources  # noqa: E402
+from trainer.runtime.startup import join  # noqa: E402
 from trainer.step import Step  # noqa: E402
 from trainer.telemetry.events import Events  # noqa: E402
 from trainer.telemetry.flops import forward_flops  # noqa: E402
+from tuner.trials.measure import made_up_batch  # noqa: E402
 
 A = "actor_rollout_ref."
 JOBS = Path(__file__).parents[1] / "jobs"
 
 
-def setting(tokens: int, share: float | None) -> dict[str, Any]:
-    """A token limit, and the share of layers that are recomputed whole, or None for no recomputing."""
+def setting(tokens: int, fraction: float | None) -> dict[str, Any]:
+    """A token limit, and the fraction of layers that are recomputed whole, or None for no recomputing."""
     return {
         A + "actor.ppo_max_token_len_per_gpu": tokens,
         A + "rollout.log_prob_max_token_len_per_gpu": tokens,
-        A + "model.enable_gradient_checkpointing": share is not None,
-        A + "model.gradient_checkpointing_share": share or 0.0,
+        A + "model.enable_gradient_checkpointing": fraction is not None,
+        A + "model.gradient_checkpointing_share": fraction or 0.0,
     }
 
 
@@ -56,8 +58,8 @@ def prepared(rank: Rank, config: Config, lengths: Lengths) -> Step:
     rank.configure(config)
     rank.rehearsal = rank.rehearsal.model_copy(update={"lengths": lengths})
     torch.cuda.empty_cache()
-    step = Step(rank, 1)
-    step.batch = step.generation.made_up(step.stretch)
+    step = Step(rank, 1, *step_sources(rank, 1))
+    step.batch = made_up_batch(step)
     step.batch.columns["advantages"] = torch.randn_like(step.batch.mask)
     return step
 

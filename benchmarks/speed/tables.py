@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.speed.work import MODELS, TOKENS
 
 Results = dict[str, dict[str, Any]]
-#: Kernels by the first of these whose words are in their name
+#: A kernel belongs to the first kind that lists a part of its name.
 KINDS = {
     "attention": ("flash",),
     "matrix products": ("nvjet", "gemm", "cutlass", "cublas"),
@@ -34,6 +34,7 @@ def table(*rows: Sequence[object]) -> str:
 
 
 def render(results: Results) -> str:
+    """The tables of docs/performance.md: those of each model, and then the rest of a step."""
     parts = []
     for model, ranks in MODELS.items():
         passes = {
@@ -54,7 +55,7 @@ def render(results: Results) -> str:
             parts.append(table(("Measure", "Result"), *_ratios(passes)))
         if "kernels" in passes:
             parts.append(
-                table((f"Kernel time at {passes['kernels']['setting']}", "Share"), *_kernels(passes))
+                table((f"Kernel time at {passes['kernels']['setting']}", "Fraction"), *_kernels(passes))
             )
     parts += ["### The rest of a step", _versions(results, "step")]
     return "\n\n".join([*parts, table(("Measure", "Result"), *_rest(results))])
@@ -66,6 +67,7 @@ def _versions(results: Results, part: str) -> str:
 
 
 def _ratios(passes: Results) -> Iterator[tuple[str, str]]:
+    """The rows that compare one model's passes with verl's, and with the GPU's matmul rate."""
     best = max((rate(each) for name, each in passes.items() if name.startswith("tuner update")), default=None)
     if best is None:
         return
@@ -79,11 +81,12 @@ def _ratios(passes: Results) -> Iterator[tuple[str, str]]:
         memory, speed = ours["peak_gib"] / theirs["peak_gib"], rate(ours) / rate(theirs)
         yield "Both at the example setting: peak memory, and speed, ÷ verl's", f"{memory:.2f}, {speed:.2f}"
     if matmul := passes.get("matmul"):
-        share = matmul["update_flops"] * best / TOKENS / matmul["rate"]
-        yield f"Best update ÷ the card's matmul rate ({matmul['rate'] / 1e12:.0f} TFLOP/s)", f"{share:.0%}"
+        fraction = matmul["update_flops"] * best / TOKENS / matmul["rate"]
+        yield f"Best update ÷ the GPU's matmul rate ({matmul['rate'] / 1e12:.0f} TFLOP/s)", f"{fraction:.0%}"
 
 
 def _kernels(passes: Results) -> Iterator[tuple[str, str]]:
+    """Each kind of kernel, with its fraction of an update's kernel time."""
     seconds = dict.fromkeys(KINDS, 0.0)
     for name, took in passes["kernels"]["kernels"]:
         seconds[next(kind for kind, words in KINDS.items() if any(word in name for word in words))] += took
@@ -91,6 +94,7 @@ def _kernels(passes: Results) -> Iterator[tuple[str, str]]:
 
 
 def _rest(results: Results) -> Iterator[tuple[str, str]]:
+    """The rows on shared prompts, generation and the host's work."""
     if (on := results.get("shared prompts True")) and (off := results.get("shared prompts False")):
         rates = " against ".join(f"{rate(each):,.0f} {spread(each['seconds'])}" for each in (on, off))
         yield (
@@ -98,17 +102,9 @@ def _rest(results: Results) -> Iterator[tuple[str, str]]:
             f"{rate(on) / rate(off):.2f} ({rates} tokens/s)",
         )
     if step := results.get("whole step"):
-        inside, bare = step["inside"], step["bare"]
-        times = " against ".join(f"{median(each):.2f} s {spread(each)}" for each in (inside, bare))
-        pairs = [theirs / ours for ours, theirs in zip(inside, bare, strict=True)]
-        yield (
-            f"Generation inside a ppo-1.5b step ÷ bare vLLM, over {len(pairs)} pairs",
-            f"{median(pairs):.2f} {spread(pairs)} ({times})",
-        )
-        yield "Of that phase, the main thread is on a CPU for", f"{median(step['host_busy']):.0%}"
-        yield "Time in that step that belongs to no phase", f"{step['outside']:.2%}"
+        yield "Time in a ppo-1.5b step that belongs to no phase", f"{step['outside']:.2%}"
     if poll := results.get("poll"):
-        yield "One poll of NVML, of which there are up to 100 a second", f"{poll['seconds'] * 1e6:.0f} µs"
+        yield "One poll of NVML, of which there are up to 100 per second", f"{poll['seconds'] * 1e6:.0f} µs"
     if (one := results.get("host 1")) and (ten := results.get("host 10")):
         times = " against ".join(
             f"{median(e['seconds']) * 1e3:.0f} ms {spread(e['seconds'])}" for e in (ten, one)

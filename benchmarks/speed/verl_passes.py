@@ -24,7 +24,7 @@ from verl.workers.utils.padding import left_right_2_no_padding, no_padding_2_pad
 
 from benchmarks.speed import work
 
-PRESETS = Path(__file__).parents[2] / "trainer/models/presets.json"
+PRESETS = Path(__file__).parents[2] / "trainer/specs/presets.json"
 EXPERT = [
     "model.use_liger=True",
     "model.enable_gradient_checkpointing=False",
@@ -33,6 +33,8 @@ EXPERT = [
 
 
 def emulate(ranks: int) -> None:
+    """Make this process rank 0 of ``ranks``, with peers that mirror it."""
+
     def gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
         for row in output_tensor.view(ranks, -1)[1:]:
             row.copy_(input_tensor)
@@ -47,12 +49,13 @@ def emulate(ranks: int) -> None:
     mock.patch.multiple(dist, all_gather_into_tensor=gather, reduce_scatter_tensor=scatter).start()
 
 
-def drawn_on_the_card(*, config: Any, torch_dtype: torch.dtype, **_: Any) -> Any:
+def drawn_on_the_gpu(*, config: Any, torch_dtype: torch.dtype, **_: Any) -> Any:
     with torch.device("cuda"):
         return AutoModelForCausalLM.from_config(config, dtype=torch_dtype)
 
 
 def start_worker(model: str, setting: str, folder: str) -> Any:
+    """Build verl's actor worker with random weights, at the example or the expert setting."""
     limit = 12288 if setting == "expert" else 24000
     keys = [
         f"model.path={folder}",
@@ -68,7 +71,7 @@ def start_worker(model: str, setting: str, folder: str) -> Any:
     overrides = [re.sub(r"^\+*", r"\g<0>actor_rollout_ref.", key) for key in keys]
     with initialize_config_module("verl.trainer.config", version_base=None):
         worker = ActorRolloutRefWorker(compose("ppo_trainer", overrides).actor_rollout_ref, role="actor")
-    with mock.patch.object(AutoModelForCausalLM, "from_pretrained", drawn_on_the_card):
+    with mock.patch.object(AutoModelForCausalLM, "from_pretrained", drawn_on_the_gpu):
         worker.init_model()
     set_expandable_segments(True)  # as a verl job has it from its first weight sync on
     return worker

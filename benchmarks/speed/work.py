@@ -17,7 +17,7 @@ RESULT = "result: "
 
 
 def wait_for_turn() -> int:
-    """All processes import at once, then take the card one by one. Returns how often to repeat."""
+    """All processes import at once, then take the GPU one by one. Returns how often to repeat."""
     return int(sys.stdin.readline())
 
 

@@ -1,4 +1,4 @@
-"""Real OOMs on a real card, which ``--gpu-memory`` makes small enough for a small model to fill."""
+"""Real OOMs on a real GPU, which ``--gpu-memory`` makes small enough for a small model to fill."""
 
 import json
 import time
@@ -9,9 +9,9 @@ import pytest
 from tests.support.training import metrics, train, write_job
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths, Rehearsal
-from tuner.hardware import visible_cards
+from tuner.hardware import list_gpus
 from tuner.trials.pool import WorkerPool
-from tuner.trials.protocol import Request
+from tuner.trials.protocol import TrialRequest
 
 pytestmark = [
     pytest.mark.gpu,
@@ -19,7 +19,7 @@ pytestmark = [
     pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM"),
 ]
 
-CARD_GIB = 30
+GPU_GIB = 30
 LIMIT = "actor_rollout_ref.actor.ppo_max_token_len_per_gpu"
 SHARE = "actor_rollout_ref.rollout.gpu_memory_utilization"
 #: By `tuner plan`, an update of all these tokens at once needs 36 GiB, and one of half of them 24.
@@ -50,16 +50,16 @@ def pool():
 
 @pytest.fixture
 def trial(pool, tmp_path):
-    """Runs a trial. At the test's end, the card must be as empty as before, spare workers and all."""
+    """Runs a trial. At the test's end, the GPU must be as empty as before, spare workers and all."""
     config = load_job(write_job(tmp_path, JOB), []).config
-    rehearsal = Rehearsal(random_weights=True, gpu_memory_gib=CARD_GIB, lengths=Lengths.maximum(config))
-    used, outcomes = [visible_cards()[0].used_gib], []
+    rehearsal = Rehearsal(random_weights=True, gpu_memory_gib=GPU_GIB, lengths=Lengths.maximum(config))
+    used, outcomes = [list_gpus()[0].used_gib], []
 
     def run(values):
-        request = Request(kind="trial", config=config.with_values(values), rehearsal=rehearsal)
+        request = TrialRequest(kind="trial", config=config.with_values(values), rehearsal=rehearsal)
         log, start = tmp_path / f"{len(outcomes)}.log", time.monotonic()
         outcomes.append(outcome := pool.run(request, log))
-        used.append(visible_cards()[0].used_gib)
+        used.append(list_gpus()[0].used_gib)
         print(f"\n{values} took {time.monotonic() - start:.0f} s; GiB in use before and after: {used[-2:]}")
         print(outcome.model_dump_json(exclude_defaults=True), log.read_text()[-4000:], sep="\n", flush=True)
         return outcome
@@ -73,7 +73,7 @@ def test_an_oom_in_an_update(trial):
     fits, full = trial({LIMIT: 2048}), trial({})
     assert fits.status == "ok"
     assert (full.status, full.failed_phase) == ("oom", "update_actor")
-    assert 7 < fits.peak_gib < full.peak_gib < CARD_GIB + 0.5
+    assert 7 < fits.peak_gib < full.peak_gib < GPU_GIB + 0.5
 
 
 def test_an_oom_on_waking_the_engine(trial):
@@ -88,7 +88,7 @@ def test_an_oom_in_the_engines_start(trial):
 
 def test_a_run_steps_down_after_a_real_oom(tmp_path):
     out = tmp_path / "run"
-    output = train(write_job(tmp_path, JOB), out, *REHEARSAL, "--gpu-memory", CARD_GIB)
+    output = train(write_job(tmp_path, JOB), out, *REHEARSAL, "--gpu-memory", GPU_GIB, status=1)
     print(output, flush=True)
     assert "ran out of memory in update_actor" in output
     assert "did NOT fit" in output
@@ -97,7 +97,7 @@ def test_a_run_steps_down_after_a_real_oom(tmp_path):
     assert [row["training/global_step"] for row in metrics(out)] == [1, 2]
 
 
-def test_a_run_with_parked_state_resumes_from_its_checkpoint(tmp_path):
+def test_a_run_with_offloaded_state_resumes_from_its_checkpoint(tmp_path):
     small = {
         "actor_rollout_ref.model.override_config": {"num_hidden_layers": 1, "vocab_size": 512},
         "actor_rollout_ref.actor.fsdp_config": {"param_offload": True, "optimizer_offload": True},

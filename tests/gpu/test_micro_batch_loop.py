@@ -1,4 +1,4 @@
-"""An update's micro-batch loop neither waits for the card, nor compiles kernels for each token count."""
+"""An update's micro-batch loop neither waits for the GPU, nor compiles kernels for each token count."""
 
 import json
 import sys
@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.models import make_model, make_parquet
 from tests.support.processes import Python
+from trainer.runtime.sources import step_sources
 
 pytestmark = pytest.mark.gpu
 
@@ -19,10 +20,10 @@ def steps(events):
 
     from tests.gpu.test_same_gradient_in_bf16 import config_of
     from trainer.config.rehearsal import Rehearsal
-    from trainer.inputs import Inputs
-    from trainer.parallel.startup import join
-    from trainer.passes import Pass
-    from trainer.rank import Rank
+    from trainer.runtime.inputs import Inputs
+    from trainer.runtime.passes import Pass
+    from trainer.runtime.rank import Rank
+    from trainer.runtime.startup import join
     from trainer.step import Step
 
     folder, accumulate, counts, waits = Path(sys.argv[1]), Pass.accumulate, set(), set()
@@ -39,10 +40,10 @@ def steps(events):
 
     config, rehearsal = config_of(folder, "cheap recompute"), Rehearsal(random_weights=True)
     rank = Rank(config, rehearsal, Inputs.open(config, rehearsal), join(config), events)
-    Step(rank, 1).run()
+    Step(rank, 1, *step_sources(rank, 1)).run()
     Pass.accumulate = watched
     for number in range(2, 8):
-        Step(rank, number).run()
+        Step(rank, number, *step_sources(rank, number)).run()
     (folder / "seen.json").write_text(json.dumps({"counts": len(counts), "waits": sorted(waits)}))
     return 0
 
@@ -62,7 +63,7 @@ def seen(tmp_path_factory):
     return json.loads((folder / "seen.json").read_text()) | {"kernels": kernels}
 
 
-def test_nothing_waits_for_the_card(seen):
+def test_nothing_waits_for_the_gpu(seen):
     assert seen["waits"] == []
 
 
@@ -74,6 +75,6 @@ def test_token_counts_share_their_kernels(seen):
 
 
 if __name__ == "__main__":
-    from trainer.process import run_rank
+    from trainer.runtime.process import run_rank
 
     run_rank(steps)

@@ -41,8 +41,9 @@ CASES = {
     "activation offload over four layers": OFFLOADED
     | model(gradient_checkpointing_share=0.25)
     | under(MODELS, path="four-layers"),
-    "parked": fsdp(param_offload=True, optimizer_offload=True),
+    "offloaded": fsdp(param_offload=True, optimizer_offload=True),
     "offload policy": fsdp(offload_policy=True),
+    "offload policy, adding up on the host": fsdp(offload_policy=True, accumulate_on_host=True),
     "no reshard or sync": fsdp(reshard_after_forward=False, use_no_sync_for_gradient_accumulation=True),
     "old log-probs from the update": under((A + "actor", "critic"), ppo_mini_batch_size=6),
     "qwen3": under(MODELS, path="qwen3") | model(gradient_checkpointing_share=0.5),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from trainer.process import run_rank
+from trainer.runtime.process import run_rank
 
 
 def unlink_own_segments():
@@ -18,18 +18,57 @@ def unlink_own_segments():
             Path(mapping.path).unlink(missing_ok=True)
 
 
+def watch_vllm(engine, rollout):
+    """Generate greedily in a crowd, and then from one prompt, while counting the scheduler's work."""
+    import numpy as np
+
+    from trainer.config.schema import Sampling
+    from trainer.rollout.engine import GenerationRequest
+
+    scheduler, plans = engine.llm.llm_engine.engine_core.engine_core.scheduler, []
+    schedule = scheduler.schedule
+    scheduler.schedule = lambda *args: plans.append(schedule(*args)) or plans[-1]
+
+    def generate(prompts, length, stops):
+        requests = [
+            GenerationRequest(p, length, frozenset(s), 0) for p, s in zip(prompts, stops, strict=True)
+        ]
+        return engine.generate(requests, Sampling(do_sample=False), rollout, lambda: None)
+
+    source = np.random.default_rng(1)
+    # The short ones are all admitted, and then outgrow their blocks together.
+    prompts = [source.integers(4, 512, size=length) for length in (200, 200, 52, 50, 51, 20, 21, 22, 129)]
+    whole = generate(prompts, 24, [()] * len(prompts))
+    stops = [int(response.tokens[2 + 2 * index]) for index, response in enumerate(whole)]
+    responses = whole + generate(prompts, 24, [(stop,) for stop in stops])
+    crowded = {
+        "tokens": [response.tokens.tolist() for response in responses],
+        "log_probs": [response.log_probs.tolist() for response in responses],
+        "stops": stops,
+        "calls": len(plans),
+        "preemptions": sum(len(plan.preempted_req_ids) for plan in plans),
+    }
+    plans.clear()
+    generate([source.integers(4, 512, size=100)] * 4, 1, [()] * 4)
+    del scheduler.schedule
+    computed = sum(plan.total_num_scheduled_tokens for plan in plans)
+    return {"crowded": crowded, "tokens_for_four_equal_prompts_of_100": computed}
+
+
 def main(events):
     import numpy as np
     import torch
 
+    from trainer.batching.batch import Batch, Trajectory
     from trainer.config.rehearsal import Rehearsal
     from trainer.config.schema import Config, Sampling
-    from trainer.data.batch import Batch, Row
-    from trainer.inputs import Inputs
     from trainer.metrics import step_metrics
-    from trainer.parallel.startup import join
-    from trainer.rank import Rank
-    from trainer.rollout.engine import Request
+    from trainer.rewards.scoring import RandomScorer
+    from trainer.rollout.engine import GenerationRequest
+    from trainer.runtime.inputs import Inputs
+    from trainer.runtime.rank import Rank
+    from trainer.runtime.sources import step_sources
+    from trainer.runtime.startup import join
     from trainer.step import Step
 
     config = Config.model_validate_json(Path(sys.argv[1]).read_text())
@@ -44,14 +83,15 @@ def main(events):
 
     def generate(sampling=rollout, stop=frozenset(), seed=0):
         requests = [
-            Request(p, n, stop, seed + i) for i, (p, n) in enumerate(zip(prompts, wanted, strict=True))
+            GenerationRequest(p, n, stop, seed + i)
+            for i, (p, n) in enumerate(zip(prompts, wanted, strict=True))
         ]
         return engine.generate(requests, sampling, rollout, lambda: None)
 
     def held(responses):
         """This rank's share of these responses, as a step about to score them."""
-        rows = [Row(i, prompts[i], responses[i]) for i in range(world.rank, len(prompts), world.size)]
-        step = Step(rank, 1)
+        rows = [Trajectory(i, prompts[i], responses[i]) for i in range(world.rank, len(prompts), world.size)]
+        step = Step(rank, 1, *step_sources(rank, 1))
         step.batch = Batch(rows, 1, np.array([len(each) for each in responses]))
         return step
 
@@ -65,7 +105,7 @@ def main(events):
 
     def used():
         torch.cuda.empty_cache()
-        return rank.meter.card.used() / 2**30
+        return rank.meter.gpu.used() / 2**30
 
     first_weights = [(name, tensor.clone()) for name, tensor in rank.actor_weights()]
     engine.load(rank.actor_weights())
@@ -80,15 +120,17 @@ def main(events):
     seen["narrow_p"] = [each.tokens.tolist() for each in generate(Sampling(top_p=1e-4))]
     seen["stopped"] = [each.tokens.tolist() for each in generate(stop=frozenset(range(0, 512, 4)))]
     seen["nothing"] = engine.generate([], rollout, rollout, lambda: None)
-    awake = used() if rank.meter.card else None
+    if rollout.name == "vllm":
+        seen |= watch_vllm(engine, rollout)
+    awake = used() if rank.meter.gpu else None
     engine.sleep()
-    seen["freed_gib"] = awake - used() if rank.meter.card else None
+    seen["freed_gib"] = awake - used() if rank.meter.gpu else None
     seen["gap_at_start"] = gap(responses)
 
     # One update on responses that are the same under every layout
     step = held([source.integers(4, 512, size=length) for length in wanted])
     step.run_phase("values")
-    step.draw_scores()
+    step.scores = RandomScorer(seed=0).draw(step.prompts, step.batch)
     for phase in ("adv", "update_critic", "update_actor"):
         step.run_phase(phase)
     seen["fixed_update"] = step.metrics
@@ -108,7 +150,7 @@ def main(events):
         engine.sleep()
         seen[name] = gap(responses)
 
-    step = Step(rank, 2)
+    step = Step(rank, 2, *step_sources(rank, 2))
     step.run()
     seen["step"] = step_metrics(step, 1.0)
     if rollout.name == "vllm":

@@ -61,11 +61,13 @@ def family(process):
 
 
 def ranks(process):
-    """The launcher's ranks, in order."""
+    """The launcher's ranks, in order. A forked rank has its number in its name, not in its environment."""
     found = {}
     for child in psutil.Process(process.pid).children():
         with suppress(psutil.Error):
-            if "RANK" in child.environ():
+            if child.name().startswith("rank "):
+                found[int(child.name().removeprefix("rank "))] = child
+            elif "RANK" in child.environ():
                 found[int(child.environ()["RANK"])] = child
     return [found[rank] for rank in sorted(found)]
 

@@ -1,6 +1,6 @@
 """Speed knobs, set alike for every model of a job."""
 
-from trainer.config.roles import BATCHING_KEYS
+from trainer.specs.phases import BATCHING_KEYS
 
 A = "actor_rollout_ref."
 MODELS = (A + "model", "critic.model")

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.fork_server import Fork, can_fork
+
 ROOT = Path(__file__).parents[2]
 SEARCH_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
@@ -36,21 +38,35 @@ def litter(folder):
     return pids + [file for note in notes for file in note["files"] if Path(file).exists()]
 
 
-class Python(subprocess.Popen):
-    """``python ARGUMENTS`` in a session of its own, like a shell's job, with its output in a file."""
+class Python:
+    """``python ARGUMENTS`` in a session of its own, like a shell's job, with its output in a file.
 
-    def __init__(self, arguments, log, cwd=None, **variables):
+    It has ``Popen``'s ways to wait and to signal. A module starts from the fork server where that makes no
+    difference to it. With ``fresh``, it and its ranks are new interpreters, as a user's are. It runs on
+    ``host``, which is one of ``hosts.py``, if one is given.
+    """
+
+    def __init__(self, arguments, log, cwd=None, fresh=False, host=None, **variables):
         self.log = log
+        arguments, cwd = list(map(str, arguments)), cwd or log.parent
+        environment = os.environ | {"PYTHONPATH": SEARCH_PATH} | variables
         with log.open("w") as file:
-            super().__init__(
-                [sys.executable, *map(str, arguments)],
-                env=os.environ | {"PYTHONPATH": SEARCH_PATH} | variables,
-                cwd=cwd or log.parent,
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-                start_new_session=True,
-            )
+            if not fresh and can_fork(arguments, environment, SEARCH_PATH):
+                self._process = Fork(arguments, environment, cwd, log, host)
+            else:
+                self._process = subprocess.Popen(
+                    [sys.executable, *arguments],
+                    env=environment,
+                    cwd=cwd,
+                    stdin=subprocess.DEVNULL,
+                    stdout=file,
+                    stderr=file,
+                    start_new_session=True,
+                    preexec_fn=host and host.enter,
+                )
+
+    def __getattr__(self, name):
+        return getattr(self._process, name)
 
     @property
     def output(self):
@@ -70,13 +86,16 @@ class Python(subprocess.Popen):
     def press_ctrl_c(self):
         os.killpg(self.pid, 2)
 
+    def __enter__(self):
+        return self
+
     def __exit__(self, *_):
         self.kill()
         self.wait()
 
 
 @contextmanager
-def stranger():
+def foreign_process():
     """A process that is none of the product's business."""
     with subprocess.Popen(["sleep", "600"]) as process:
         try:

@@ -34,7 +34,7 @@ SPACE = records.SpaceRecord(
 )
 YOURS = {TOKENS: 4096, SHARE: 1.0, ENGINE: 0.5, OFFLOAD: True, CRITIC: 8192, LOG_PROB: 8192, VALUES: 32768}
 TUNED = YOURS | {TOKENS: 16384, SHARE: 0.5, ENGINE: 0.8, OFFLOAD: False, CRITIC: 32768}
-CARD, HEADROOM = 79.0, 4.0
+GPU, HEADROOM = 79.0, 4.0
 
 
 def phases_of(knobs):
@@ -45,7 +45,7 @@ def phases_of(knobs):
     actor_gib = 27 + knobs[TOKENS] / 1024 * (3.4 - 2.6 * knobs[SHARE])
     costs = {
         "update_weights": (0.3, 26 + state),
-        "gen": (8 + 4 / knobs[ENGINE], CARD * knobs[ENGINE] + state / 2 + 3),
+        "gen": (8 + 4 / knobs[ENGINE], GPU * knobs[ENGINE] + state / 2 + 3),
         "old_log_prob": (2.4 * overhead(LOG_PROB), 13 + state + knobs[LOG_PROB] / 4096),
         "values": (2.1 * overhead(VALUES), 13 + state + knobs[VALUES] / 5000),
         "reward": (0.05, 11 + state),
@@ -58,22 +58,20 @@ def phases_of(knobs):
             seconds=seconds,
             offload_seconds=moves * (name == "update_actor"),
             need_gib=gib,
-            peak_gib=min(CARD - HEADROOM, gib * 1.12),
+            peak_gib=min(GPU - HEADROOM, gib * 1.12),
             host_gib=21 - state * 1.5 + len(name) / 5,
         )
         for name, (seconds, gib) in costs.items()
     }
 
 
-def trial(number, knobs, usable=CARD - HEADROOM):
+def trial(number, knobs, usable=GPU - HEADROOM):
     phases = phases_of(knobs)
     predicted = {name: phase.need_gib for name, phase in phases.items()}
     common = {"number": number, "knobs": knobs, "seconds": 14.0 + number % 5, "predicted_gib": predicted}
     if failed := next((name for name, gib in predicted.items() if gib > usable), None):
         ended = dict(list(phases.items())[: list(phases).index(failed)])
-        cause = (
-            "OutOfMemoryError: CUDA out of memory. Tried to allocate 2.31 GiB. " + "The card is full. " * 4
-        )
+        cause = "OutOfMemoryError: CUDA out of memory. Tried to allocate 2.31 GiB. " + "The GPU is full. " * 4
         return records.TrialRecord(**common, status="oom", failed_phase=failed, cause=cause, phases=ended)
     seconds = sum(phase.seconds for phase in phases.values())
     return records.TrialRecord(
@@ -84,6 +82,7 @@ def trial(number, knobs, usable=CARD - HEADROOM):
         throughput=170_000 / seconds,
         need_gib=max(predicted.values()),
         peak_gib=max(phase.peak_gib for phase in phases.values()),
+        host_gib=max(phase.host_gib for phase in phases.values()),
     )
 
 
@@ -92,7 +91,7 @@ def measured(source):
     return records.Measured(trial=source.number, repeats=3, **fields)
 
 
-def unfinished(usable=CARD - HEADROOM):
+def unfinished(usable=GPU - HEADROOM):
     source = random.Random(3)
     drawn = [{key: source.choice(values) for key, values in SPACE.values.items()} for _ in range(18)]
     return records.StudyRecord(
@@ -103,18 +102,19 @@ def unfinished(usable=CARD - HEADROOM):
         versions={"python": "3.12", "torch": "2.11", "vllm": "0.26.0"},
         hardware=records.Hardware(
             device="cuda",
-            name="Test card",
+            name="Test GPU",
             count=1,
             memory_kind="nvml",
-            card_gib=CARD,
+            card_gib=GPU,
             headroom_gib=HEADROOM,
-            host_gib=128,
+            host_gib=1024,
         ),
         method=records.Method(random_weights=True, emulated=True, tokens=1_360_000),
         space=SPACE,
         job=Config().with_values(
             YOURS | {"trainer.n_gpus_per_node": 8, "actor_rollout_ref.model.path": "qwen2-7b"}
         ),
+        inputs=records.Contents(shapes={}, data=""),
         trials=[trial(number, knobs, usable) for number, knobs in enumerate([YOURS, *drawn, TUNED])],
     )
 
@@ -130,7 +130,7 @@ def finished(verdict="faster"):
         records.CheckRecord(trial=best.number, status="ok", phases=worst, need_gib=best.need_gib + 2)
     ]
     study.finals = [
-        records.FinalRecord(
+        records.ConfirmationRecord(
             trial=source.number,
             repeats=[
                 records.Repeat(seconds=source.step_seconds + noise, phases={}) for noise in (-0.2, 0, 0.3)

@@ -14,6 +14,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 from trainer.telemetry.events import Events
@@ -41,11 +43,11 @@ class Rank:
     def send(self, event, fields):
         self.events.send(event, **fields)
 
-    def beat(self, phase):
-        self.events.beat(phase)
+    def heartbeat(self, phase):
+        self.events.heartbeat(phase)
 
     def phase(self, name, result, step=0):
-        self.events.beat(name)
+        self.events.heartbeat(name)
         self.events.send("phase", step=step, name=name, result=result)
 
     def say(self, text):
@@ -61,17 +63,22 @@ class Rank:
         end = time.monotonic() + seconds
         while time.monotonic() < end:
             if how != "spin":
-                self.events.beat() if how == "beat" else print("loading")
+                self.events.heartbeat() if how == "heartbeat" else print("loading")
                 time.sleep(0.05)
 
     def fail(self, kind, message):
         self.events.send("failure", kind=kind, phase=self.events.phase, message=message)
         sys.exit(1)
 
+    def value(self, key):
+        return reduce(getitem, key.split("."), self.config)
+
+    def when(self, key, value, actions):
+        for action, *arguments in actions if self.value(key) == value else ():
+            getattr(self, action)(*arguments)
+
     def oom_above(self, key, most):
-        value = self.config
-        for name in key.split("."):
-            value = value[name]
+        value = self.value(key)
         print(f"{key}={value} resume_mode={self.config['trainer']['resume_mode']}")
         if value > most:
             self.fail("oom", "CUDA out of memory")
@@ -105,18 +112,8 @@ class Rank:
             time.sleep(0.01)
 
     def meet(self):
-        """Rank 0 listens where torch's store would, and the others call."""
-        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        if self.rank == "0":
-            with socket.create_server(address) as server:
-                for _ in range(int(os.environ["WORLD_SIZE"]) - 1):
-                    server.accept()[0].close()
-            return
-        while True:
-            with socket.socket() as caller:
-                if not caller.connect_ex(address):
-                    return
-            time.sleep(0.01)
+        """Call the address at which real ranks would find their store."""
+        socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))).close()
 
     def litter(self, folder):
         """A detached child, a segment of shared memory and a temporary file, all named in a note."""
@@ -132,11 +129,11 @@ class Rank:
     def train_until_stopped(self, save_seconds):
         asked = []
         signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
-        self.events.beat("gen")
+        self.events.heartbeat("gen")
         print("training")
         while not asked:
             time.sleep(0.01)
-        self.events.beat("save_checkpoint")
+        self.events.heartbeat("save_checkpoint")
         time.sleep(save_seconds)
         print("checkpoint written")
         self.events.send("stopped", step=1, saved=True)

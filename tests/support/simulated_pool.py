@@ -6,15 +6,16 @@ from pathlib import Path
 
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Rehearsal
-from trainer.config.roles import BATCHING_KEYS, PHASE_ROLE, UPDATES, batching, phases, roles
-from trainer.models.shape import load_shape
+from trainer.config.roles import batching, phases, roles
+from trainer.pretrained.model_config import load_shape
 from trainer.rollout.settings import engine_settings
+from trainer.specs.phases import BATCHING_KEYS, PHASE_ROLE, UPDATES
 from tuner.estimate.memory import MemoryModel
 from tuner.records import Hardware
-from tuner.search.bench import Bench
 from tuner.search.describe import new_study
 from tuner.search.driver import Goal, Search
 from tuner.search.folder import open_folder
+from tuner.search.runner import TrialRunner
 from tuner.space.definition import load_definition
 from tuner.space.ranges import Ranges
 from tuner.space.space import Space
@@ -33,12 +34,16 @@ def make_space(job="ppo-1.5b", *overrides, space="default", emulate=None):
 
 class SimulatedPool:
     """Its activations are ``hunger`` times the memory model's, and its times follow other formulas than
-    the search's. ``fault(request)`` may answer in its place."""
+    the search's. ``fault(request)`` may answer in its place. ``slowdown(request)`` says how many times
+    slower the machine is during a request."""
 
-    def __init__(self, space, card_gib=79.0, hunger=1.05, noise=0.003, gen_noise=None, fault=None):
+    def __init__(
+        self, space, card_gib=79.0, hunger=1.05, noise=0.003, gen_noise=None, fault=None, slowdown=None
+    ):
         self.shapes, self.card_gib, self.hunger = space.ranges.shapes, card_gib, hunger
         self.noise = dict.fromkeys(space.phases, noise) | {"gen": gen_noise or noise}
         self.fault = fault or (lambda request: None)
+        self.slowdown = slowdown or (lambda request: 1.0)
         self.model, self.random = MemoryModel(self.shapes, card_gib), random.Random(0)
         self.now, self.starts, self.requests, self._engine = 0.0, 0, [], None
 
@@ -70,7 +75,7 @@ class SimulatedPool:
 
     def _serve(self, request):
         config, results = request.config, {}
-        needs = self.needs(config)
+        needs, slowdown = self.needs(config), self.slowdown(request)
         for phase in request.phases or phases(config):
             if needs[phase] > self.card_gib - request.headroom_gib:
                 cause = "OutOfMemoryError: CUDA out of memory."
@@ -78,7 +83,7 @@ class SimulatedPool:
                     status="oom", cause=cause, failed_phase=phase, steps=[results], peak_gib=self.card_gib
                 )
             compute, moves = self._seconds(config, request.rehearsal.lengths, phase)
-            seconds = compute * self.random.gauss(1, self.noise[phase]) + moves
+            seconds = slowdown * compute * self.random.gauss(1, self.noise[phase]) + moves
             results[phase] = PhaseResult(
                 seconds=seconds,
                 offload_seconds=moves,
@@ -110,11 +115,11 @@ class SimulatedPool:
             seconds *= 3 * (1 + recomputed * role.model.enable_gradient_checkpointing)
             seconds *= 1.8 if role.model.enable_activation_offload else 1
         seconds *= (2 if role.fsdp.offload_policy else 1) * (1 if role.model.use_remove_padding else 2)
-        parked = 4 * role.fsdp.param_offload + 8 * role.fsdp.optimizer_offload * (phase in UPDATES)
-        return seconds, 2 * parked * parameters / ranks / 40e9
+        offloaded = 4 * role.fsdp.param_offload + 8 * role.fsdp.optimizer_offload * (phase in UPDATES)
+        return seconds, 2 * offloaded * parameters / ranks / 40e9
 
 
-def search(path, space, pool, trials=None, budget=math.inf):
+def search(path, space, pool, trials=None, budget=math.inf, command="tuner search"):
     """What ``tuner search`` does between reading its arguments and writing the report."""
     rehearsal = Rehearsal(random_weights=True, emulate=space.ranges.emulated)
     hardware = Hardware(
@@ -127,7 +132,8 @@ def search(path, space, pool, trials=None, budget=math.inf):
         host_gib=1024.0,
     )
     began = pool.now
-    new = new_study("simulated", "tuner search", space, rehearsal, hardware)
-    with open_folder(path, new, lambda: pool.now - began) as folder:
-        Search(folder, space, Bench(pool, path, rehearsal, pool.clock), Goal(trials, began + budget)).run()
+    new = new_study("simulated", command, space, rehearsal, hardware)
+    with open_folder(path, new, space.definition, lambda: pool.now - began) as folder:
+        runner = TrialRunner(pool, path, rehearsal, pool.clock)
+        Search(folder, folder.stored_space(space), runner, Goal(trials, began + budget)).run()
     return folder.study

@@ -16,12 +16,14 @@ from torch.profiler import ProfilerActivity, profile
 
 from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.config.schema import Config
-from trainer.inputs import Inputs
 from trainer.parallel.sharding import local
-from trainer.parallel.startup import join
-from trainer.rank import Rank
+from trainer.runtime.inputs import Inputs
+from trainer.runtime.rank import Rank
+from trainer.runtime.sources import step_sources
+from trainer.runtime.startup import join
 from trainer.step import Step
 from trainer.telemetry.events import Events
+from tuner.trials.measure import made_up_batch
 from tuner.trials.stress import stress
 
 
@@ -74,7 +76,7 @@ def sync_weights(rank):
 
 
 def whole_phase(step, phase):
-    step.batch = step.generation.made_up(step.stretch)
+    step.batch = made_up_batch(step)
     for column in ("advantages", "old_log_probs"):
         step.batch.columns[column] = torch.ones_like(step.batch.mask)
     step.run_phase(phase)
@@ -84,13 +86,15 @@ def measure(case, world):
     config = Config.model_validate(case["config"])
     rehearsal = Rehearsal(random_weights=True, emulate=True, lengths=Lengths.maximum(config))
     with ExitStack() as stack:
-        stack.enter_context(mock.patch("trainer.rank.compute_dtype", lambda _: getattr(torch, case["dtype"])))
+        stack.enter_context(
+            mock.patch("trainer.runtime.rank.compute_dtype", lambda _: getattr(torch, case["dtype"]))
+        )
         if case["fused"]:
-            stack.enter_context(mock.patch("trainer.role.PlainOps", FusedOps))
+            stack.enter_context(mock.patch("trainer.runtime.role.PlainOps", FusedOps))
             stack.enter_context(mock.patch("trainer.models.head.PlainSoftmax", FusedSoftmax))
         rank = Rank(config, rehearsal, Inputs.open(config, rehearsal), world, Events())
         stack.callback(rank.close)
-        step, roles = Step(rank, 1), rank.roles.values()
+        step, roles = Step(rank, 1, *step_sources(rank, 1)), rank.roles.values()
         shards = [local(parameter) for role in roles for parameter in role.model.parameters()]
         shards += [moment for role in roles if role.optimizer for moment in role.optimizer.local_state()]
         peaks = {"shards": sum(shard.nbytes for shard in shards)}

@@ -5,7 +5,7 @@ import re
 from tests.support.scripted_rank import script
 from trainer.config.rehearsal import Rehearsal
 from trainer.config.schema import Config
-from tuner.trials.protocol import Request
+from tuner.trials.protocol import TrialRequest
 
 
 def job(everyone=(), *, ranks=2, device="cpu", values=None, **by_rank):
@@ -14,7 +14,7 @@ def job(everyone=(), *, ranks=2, device="cpu", values=None, **by_rank):
 
 
 def request(*arguments, rehearsal=None, **options):
-    return Request(kind="trial", config=job(*arguments, **options), rehearsal=rehearsal or Rehearsal())
+    return TrialRequest(kind="trial", config=job(*arguments, **options), rehearsal=rehearsal or Rehearsal())
 
 
 def pids(log):

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from tests.support.models import make_model
+from trainer.batching.batch import Batch, Trajectory
+from trainer.batching.packing import pack
 from trainer.config.schema import Model
-from trainer.data.batch import Batch, Row
-from trainer.data.packing import pack
 from trainer.models.attention import attend
 from trainer.models.decoder import Decoder, Execution
 from trainer.models.ops import PlainOps
@@ -35,7 +35,10 @@ def source(tmp_path_factory):
 def test_an_output_depends_on_exactly_the_tokens_before_it_in_its_own_sequence(source, layout, recompute):
     torch.manual_seed(0)
     critic = Decoder(source.shape, 1e-6, "value")
-    rows = [Row(id, np.array(prompt), np.array(response)) for id, (prompt, response) in enumerate(SEQUENCES)]
+    rows = [
+        Trajectory(id, np.array(prompt), np.array(response))
+        for id, (prompt, response) in enumerate(SEQUENCES)
+    ]
     batch = Batch(rows, 2, np.array([len(row.response) for row in rows]))
     units, padded = LAYOUTS[layout]
     packed = pack(batch, units, CPU, padded=padded)

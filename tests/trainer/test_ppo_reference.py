@@ -11,10 +11,12 @@ import pytest
 import torch
 
 from trainer.algorithms.advantages import gae, group_advantages, whiten
+from trainer.algorithms.aggregation import CountedTokens, MiniBatchSize
 from trainer.algorithms.kl import KlController, kl_estimate
-from trainer.algorithms.losses import policy_loss, token_weights, value_loss
-from trainer.config.schema import KlControl
-from trainer.data.partition import split_under_cap
+from trainer.algorithms.losses import PolicyInputs, ppo_loss, value_loss
+from trainer.batching.partition import split_under_cap
+from trainer.config.algorithm import KlControl
+from trainer.config.schema import Actor
 from trainer.models.head import log_probs_and_entropy
 
 FILE = Path(os.environ.get("PPO_REFERENCE") or Path(__file__).with_name("ppo_reference.json"))
@@ -34,15 +36,13 @@ def masked_mean(values, mask):
 
 
 def aggregate(per_token, mask, given):
-    weights = token_weights(
-        mask,
-        given["loss_agg_mode"],
+    size = MiniBatchSize(
         tokens=given.get("batch_num_tokens") or int(mask.sum()),
         sequences=given.get("global_batch_size") or int(mask.any(-1).sum()),
         scale=given.get("loss_scale_factor") or mask.shape[-1],
     )
     # verl scales each rank's share up, because it averages gradients over the ranks.
-    return (per_token * weights).sum() * given.get("dp_size", 1)
+    return CountedTokens(mask, size).total(per_token, given["loss_agg_mode"]) * given.get("dp_size", 1)
 
 
 def run_gae(given):
@@ -68,20 +68,14 @@ def run_aggregation(given):
 
 def run_policy_loss(given):
     log_probs, mask = tensor(given["log_prob"]).requires_grad_(), tensor(given["response_mask"])
-    found = policy_loss(
-        log_probs,
-        tensor(given["old_log_prob"]),
-        tensor(given["advantages"]),
-        clip_low=given["clip_ratio_low"],
-        clip_high=given["clip_ratio_high"],
-        clip_c=given["clip_ratio_c"],
+    actor = Actor(**{name: given[name] for name in ("clip_ratio_low", "clip_ratio_high", "clip_ratio_c")})
+    found = ppo_loss(
+        PolicyInputs(log_probs, tensor(given["old_log_prob"]), tensor(given["advantages"]), actor, None)
     )
     loss = aggregate(found.loss, mask, given)
     return {
         "pg_loss": loss,
-        "pg_clipfrac": masked_mean(found.clipped, mask),
-        "pg_clipfrac_lower": masked_mean(found.clipped_lower, mask),
-        "ppo_kl": masked_mean(found.kl, mask),
+        **{name: masked_mean(values, mask) for name, values in found.metrics.items()},
         "grad_log_prob": torch.autograd.grad(loss, log_probs)[0],
     }
 

@@ -4,15 +4,15 @@ One unbroken run on two ranks is the yardstick for those that resume.
 """
 
 import shutil
-import socket
 from statistics import fmean
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from tests.support.hosts import NAMES
 from tests.support.layouts import A, fsdp, tokens, ulysses
 from tests.support.models import make_model, make_parquet
 from tests.support.plain_ppo import classifier_scores
@@ -102,7 +102,10 @@ def assert_same_within_rounding(out, unbroken, scratch):
 
 
 def greedy_answers(folder, questions):
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(folder),
+        PreTrainedTokenizerFast.from_pretrained(folder),
+    )
     for question in questions:
         chat = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
@@ -219,6 +222,7 @@ def test_a_run_does_not_resume_under_a_new_reward_model(job, unbroken, tmp_path)
     scorer = ["reward.reward_model.enable=true", f"reward.reward_model.model_path={classifier}"]
     printed = train(job, cut_after_step_3(unbroken, tmp_path), *scorer, status=2)
     assert "reward.reward_model.enable: False then, True now" in printed
+    assert "trainer.resume_mode=resume_path" in printed
 
 
 def test_a_reward_model_scores_validation_where_there_is_no_function(job, tmp_path):
@@ -235,12 +239,9 @@ def test_a_reward_model_scores_validation_where_there_is_no_function(job, tmp_pa
         assert row[f"val-before/{source}/reward/mean@1"] == pytest.approx(expected, abs=1e-5)
 
 
-def train_on_two_nodes(job, out, steps):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-
+def train_on_two_nodes(hosts, job, out, steps):
     def node(number):
-        meeting = ["--nnodes=2", f"--node-rank={number}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        meeting = ["--nnodes=2", f"--node-rank={number}", f"--master-addr={NAMES[0]}"]
         values = [
             "trainer.nnodes=2",
             f"trainer.default_local_dir={out}",
@@ -256,17 +257,15 @@ def train_on_two_nodes(job, out, steps):
             job,
             *values,
         ]
-        return Python(
-            command, out.with_suffix(f".{number}.log"), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1"
-        )
+        return Python(command, out.with_suffix(f".{number}.log"), host=hosts[number], OMP_NUM_THREADS="1")
 
     with node(0) as first, node(1) as second:
         assert (first.wait(), second.wait()) == (0, 0), first.output + second.output
     return first.output
 
 
-def test_two_torchrun_nodes_train_save_and_resume(job, unbroken, tmp_path):
+def test_two_torchrun_nodes_train_save_and_resume(hosts, job, unbroken, tmp_path):
     out = tmp_path / "nodes"
-    train_on_two_nodes(job, out, steps=3)
-    assert "Resuming after step 3" in train_on_two_nodes(job, out, steps=STEPS)
+    train_on_two_nodes(hosts, job, out, steps=3)
+    assert "Resuming after step 3" in train_on_two_nodes(hosts, job, out, steps=STEPS)
     assert_same_within_rounding(out, unbroken, tmp_path)

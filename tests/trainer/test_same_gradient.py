@@ -1,11 +1,10 @@
 """No knob and no number of ranks changes what is trained.
 
 Real ranks run two whole steps of each case. Every mini-batch's gradient is then worked out again, from the
-same rollouts and weights, by the plain implementation in tests/support/plain_ppo.py.
+same rollouts and weights, by the plain implementation in tests/support/plain_ppo.py. Two ranks run every
+case. One and four ranks run those in which their number matters.
 """
 
-import json
-from contextlib import ExitStack
 from functools import cache
 from statistics import fmean
 
@@ -15,15 +14,14 @@ import torch
 from tests.support.layouts import MODELS, ROLES, A, fsdp, micro_batch, model, tokens, ulysses, under
 from tests.support.models import make_model, make_parquet, make_tokenizer
 from tests.support.plain_ppo import PlainStep, classifier_scores, tokenizer_of
-from tests.support.processes import ROOT, Python
+from tests.support.processes import ROOT
+from tests.support.recordings import assert_same, rows_of, run_ranks
 from trainer.config.rules import problems
 from trainer.config.schema import Config
-from trainer.data.placement import mini_batches
-from trainer.yamlfile import read_yaml
+from trainer.config.yamlfile import read_yaml
 
 pytestmark = pytest.mark.timeout(1200)  # the first test of a set waits for all of its cases
 
-TOLERANCE = 1e-5
 LEARNERS = (A + "actor", "critic")
 END_TOKENS = [3, *range(52, 64)]  # a fifth of the vocabulary, for responses of every length
 LONGEST = 20  # prompt plus response
@@ -57,10 +55,20 @@ PPO = {
 }
 GRPO = {"algorithm.adv_estimator": "grpo", "algorithm.use_kl_in_reward": False}
 REWARD_MODEL = {"reward.reward_model.enable": True, "reward.reward_model.max_length": 16}
-PARKED = fsdp(param_offload=True, optimizer_offload=True)
+OFFLOADED = fsdp(param_offload=True, optimizer_offload=True)
 NO_SYNC = fsdp(use_no_sync_for_gradient_accumulation=True)
 SMALL_CHUNKS = under(ROLES[:2], entropy_from_logits_chunk_size=3)
+FOUR_RANK_LAYOUTS = {
+    "ulysses 4": ulysses(4) | micro_batch(1),  # more ranks than key heads
+    "hybrid": fsdp(fsdp_size=2),
+    "hybrid offload policy": fsdp(fsdp_size=2, offload_policy=True),
+    "roles differ": under(ROLES[:1], ulysses_sequence_parallel_size=2) | {"critic.fsdp.fsdp_size": 2},
+}
+SWITCHED = "knobs changed between steps"
 QUICK = ("defaults", "padded", "offload policy", "grpo", "grpo with one update", "reward model", "llama-tied")
+#: One rank has no peer to shard with. Four ranks add layouts, and leave some ranks without a sequence.
+ON_ONE_RANK = ("defaults", "padded", "offloaded", "offload policy", "grpo", "reward model", SWITCHED)
+ON_FOUR_RANKS = ("defaults", "one sequence a mini-batch", "qwen2-tied", SWITCHED, *FOUR_RANK_LAYOUTS)
 
 
 def is_quick(ranks, name):
@@ -79,24 +87,19 @@ def knobs(ranks):
         "no checkpointing": model(enable_gradient_checkpointing=False),
         "half checkpointed": model(gradient_checkpointing_share=0.5),
         "activation offload": model(enable_activation_offload=True, enable_gradient_checkpointing=False),
-        "parked": PARKED,
-        "parked without prefetch": PARKED
+        "offloaded": OFFLOADED,
+        "offloaded without prefetch": OFFLOADED
         | {"trainer.offload_prefetch": False}
         | fsdp(reshard_after_forward=False),
         "offload policy": fsdp(offload_policy=True),
+        "offload policy, adding up on the host": fsdp(offload_policy=True, accumulate_on_host=True),
         "offload policy without sync": fsdp(offload_policy=True) | NO_SYNC,
         "no reshard or sync": fsdp(reshard_after_forward=False) | NO_SYNC,
         "other prefetch": fsdp(forward_prefetch=True, backward_prefetch=False),
         "small rollouts": under([A + "rollout"], max_num_seqs=4, max_num_batched_tokens=LONGEST),
     }
     two = {"ulysses 2": ulysses(2), "replicas": fsdp(fsdp_size=1)}
-    four = {
-        "ulysses 4": ulysses(4) | micro_batch(1),  # more ranks than key heads
-        "hybrid": fsdp(fsdp_size=2),
-        "hybrid offload policy": fsdp(fsdp_size=2, offload_policy=True),
-        "roles differ": under(ROLES[:1], ulysses_sequence_parallel_size=2) | {"critic.fsdp.fsdp_size": 2},
-    }
-    return anywhere | (two if ranks >= 2 else {}) | (four if ranks == 4 else {})
+    return anywhere | (two if ranks >= 2 else {}) | (FOUR_RANK_LAYOUTS if ranks == 4 else {})
 
 
 def jobs():
@@ -127,7 +130,7 @@ def jobs():
 def cases(ranks):
     """Each case's changes to the PPO job, for each of its steps. The other jobs take many knobs at once."""
     many = (
-        PARKED
+        OFFLOADED
         | NO_SYNC
         | SMALL_CHUNKS
         | tokens(LONGEST)
@@ -137,8 +140,9 @@ def cases(ranks):
     many |= model(enable_activation_offload=True, gradient_checkpointing_share=0.5)
     hybrid = fsdp(fsdp_size=min(2, ranks))
     steady = knobs(ranks) | {name: many | hybrid | job for name, job in jobs().items()}
-    switched = {"knobs changed between steps": [hybrid, hybrid | many, hybrid]}
-    return {name: [values] * 2 for name, values in steady.items()} | switched
+    every = {name: [values] * 2 for name, values in steady.items()}
+    every[SWITCHED] = [hybrid, hybrid | many, hybrid]
+    return {name: every[name] for name in {1: ON_ONE_RANK, 2: every, 4: ON_FOUR_RANKS}[ranks]}
 
 
 @pytest.fixture(scope="module")
@@ -176,20 +180,9 @@ def configs_of(folder, ranks, name):
 def run_cases(folder, ranks, quick):
     """One set of processes runs many cases. Returns the folder of their records, and what they printed."""
     out = folder / f"{ranks} ranks, {quick=}"
-    out.mkdir()
     names = [name for name in cases(ranks) if is_quick(ranks, name) == quick]
-    steps = {name: [each.model_dump() for each in configs_of(folder, ranks, name)] for name in names}
-    (out / "jobs.json").write_text(json.dumps(steps))
-    command = ["-m", "tests.support.recording_rank", out / "jobs.json", out]
-    shared = {"WORLD_SIZE": str(ranks), "TRAINER_STORE": str(out / "store"), "OMP_NUM_THREADS": "1"}
-    with ExitStack() as stack:
-        processes = [
-            stack.enter_context(Python(command, out / f"{rank}.log", RANK=str(rank), **shared))
-            for rank in range(ranks)
-        ]
-        for process in processes:
-            process.wait()
-    return out, "\n".join(process.output[-3000:] for process in processes)
+    steps = {name: configs_of(folder, ranks, name) for name in names}
+    return out, run_ranks("tests.support.recording_rank", steps, out, ranks)
 
 
 def records_of(folder, ranks, name):
@@ -212,24 +205,6 @@ def scores_of(config, record, number):
     return [
         scope["compute_score"]("", text, "", {"index": first + row // n}) for row, text in enumerate(texts)
     ]
-
-
-def rows_of(config, learner, number):
-    """Each mini-batch's rows. Shuffled ones come from a function that is told of no rank and no knob."""
-    prompts, n = config.data.train_batch_size, config.actor_rollout_ref.rollout.n
-    if learner.shuffle:
-        return [torch.from_numpy(rows) for rows in mini_batches(learner, prompts, n, number)]
-    return torch.arange(prompts * n).split(learner.ppo_mini_batch_size * n)
-
-
-def assert_same(found, expected, where):
-    """Tensor by tensor. One whose gradient all but cancels is held to a hundredth of the whole's size."""
-    assert found.keys() == expected.keys()
-    floor = torch.nn.utils.get_total_norm(expected.values()) / 100
-    assert floor > 0
-    for name, gradient in expected.items():
-        error = (found[name] - gradient).norm() / max(gradient.norm(), floor)
-        assert error < TOLERANCE, f"{where}, {name}"
 
 
 def every_case():
@@ -277,7 +252,8 @@ def test_updates_are_those_of_torchs_clipping_and_adamw(folder, ranks, name):
 
 @pytest.mark.slow
 def test_rollouts_and_the_new_value_head_depend_on_no_layout(folder):
-    first, *others = (records_of(folder, ranks, name)[0] for ranks in (1, 2, 4) for name in knobs(ranks))
+    same_job = [(ranks, name) for ranks in (1, 2, 4) for name in cases(ranks) if name in knobs(ranks)]
+    first, *others = (records_of(folder, ranks, name)[0] for ranks, name in same_job)
     for other in others:
         assert other["sequences"] == first["sequences"]
         before = (each["updates"]["critic"][0]["before"] for each in (first, other))
@@ -302,7 +278,7 @@ def test_only_the_models_that_a_job_needs_are_built(folder):
 
 def test_every_knob_of_the_shipped_spaces_is_varied(folder):
     searched = {key for file in (ROOT / "search_spaces").glob("*.yaml") for key in read_yaml(file)["knobs"]}
-    configs = [config for name in cases(4) for config in configs_of(folder, 4, name)]
+    configs = [config for name in cases(2) for config in configs_of(folder, 2, name)]
     constant = {key for key in searched if len({config.value(key) for config in configs}) == 1}
-    vllm_only = ("gpu_memory_utilization", "enforce_eager", "tensor_model_parallel_size")
+    vllm_only = ("gpu_memory_utilization", "decode_burst", "enforce_eager", "tensor_model_parallel_size")
     assert constant <= {f"{A}rollout.{key}" for key in vllm_only}

@@ -4,10 +4,19 @@ import pytest
 
 from tests.support import nvml
 from trainer.errors import InputError
+from trainer.system import container
 from trainer.units import GIB
 from tuner import hardware
 
 UUIDS = ["GPU-aa11", "GPU-aa22", "GPU-cc33"]
+
+
+def install_cgroups(monkeypatch, root, line, files):
+    for name, text in (files | {"own": line}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+    monkeypatch.setattr(container, "_OWN_CGROUPS", root / "own")
+    monkeypatch.setattr(container, "_CGROUP_ROOT", root)
 
 
 @pytest.mark.parametrize(
@@ -22,11 +31,11 @@ UUIDS = ["GPU-aa11", "GPU-aa22", "GPU-cc33"]
         ("", []),
     ],
 )
-def test_cards_follow_cuda_visible_devices(monkeypatch, variable, expected):
-    nvml.install(monkeypatch, [nvml.FakeCard(uuid, used) for used, uuid in enumerate(UUIDS)])
+def test_gpus_follow_cuda_visible_devices(monkeypatch, variable, expected):
+    nvml.install(monkeypatch, [nvml.FakeGpu(uuid, used) for used, uuid in enumerate(UUIDS)])
     if variable is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", variable)
-    assert hardware.visible_cards() == [hardware.Card("Fake H100", UUIDS[i], 79, i) for i in expected]
+    assert hardware.list_gpus() == [hardware.GpuInfo("Fake H100", UUIDS[i], 79, i) for i in expected]
 
 
 def test_without_nvml_figures_are_missing(monkeypatch):
@@ -35,7 +44,7 @@ def test_without_nvml_figures_are_missing(monkeypatch):
 
     monkeypatch.setattr(pynvml, "nvmlInit", no_library)
     monkeypatch.setattr(hardware, "_nvml_works", hardware._nvml_works.__wrapped__)
-    assert hardware.visible_cards() == []
+    assert hardware.list_gpus() == []
     assert hardware.used_gib("GPU-aa11") is None
     assert hardware.utilization("GPU-aa11") is None
 
@@ -64,13 +73,25 @@ def test_without_nvml_figures_are_missing(monkeypatch):
     ids=["v2", "v1"],
 )
 def test_host_memory_respects_the_container(monkeypatch, tmp_path, line, files):
-    for name, text in (files | {"own": line}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(hardware, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(hardware, "_CGROUP_ROOT", tmp_path)
+    install_cgroups(monkeypatch, tmp_path, line, files)
     assert hardware.host_memory_gib() == 0.5
     assert hardware.host_free_gib() == 0.125  # the file cache can be dropped
+
+
+@pytest.mark.parametrize(
+    ("line", "files", "cores"),
+    [
+        ("0::/pod/job", {"pod/job/cpu.max": "max 100000", "pod/cpu.max": "750000 100000"}, 8),
+        ("0::/", {"cpu.max": "max 100000"}, 96),
+        ("3:cpu,cpuacct:/host/path", {"cpu/cpu.cfs_quota_us": 50000, "cpu/cpu.cfs_period_us": 100000}, 1),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 96),
+    ],
+)
+def test_threads_respect_the_containers_cpu_quota(monkeypatch, tmp_path, line, files, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(192))
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 96)
+    install_cgroups(monkeypatch, tmp_path, line, files)
+    assert container.usable_cores() == cores
 
 
 def test_the_user_can_lower_the_host_limit_but_not_raise_it(monkeypatch):

@@ -3,14 +3,14 @@
 from torch import Tensor
 
 from trainer.algorithms.losses import MAX_LOG_RATIO
-from trainer.config.schema import KlControl, KlEstimator
+from trainer.config.algorithm import KlControl, KlEstimator
 
 MAX_K3 = 10.0
 MAX_CONTROL_ERROR = 0.2
 
 
 def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: KlEstimator) -> Tensor:
-    """One estimate a token. A name that ends in ``+`` keeps its value and takes k2's unbiased gradient."""
+    """Estimate the KL for each token. A name that ends in ``+`` takes k2's unbiased gradient."""
     log_ratio = log_probs - ref_log_probs
     if not estimator.endswith("+"):
         return _estimate(log_ratio, estimator)

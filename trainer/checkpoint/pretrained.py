@@ -1,20 +1,24 @@
-"""The actor as a folder that transformers and vLLM load."""
+"""Save the actor as a folder that transformers and vLLM can load.
 
-import copy
+The weights are gathered and written one file at a time. The sharded writers of torch and huggingface_hub take
+a whole state dict, and torch's also builds each file in memory beside its tensors, so they need more memory.
+"""
+
 import json
+import shutil
 from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trainer.rank import Rank
+from trainer.runtime.rank import Rank
 
 FILE_BYTES = 2 << 30  # what rank 0 holds on the host at once
 
 
 def write_pretrained(rank: Rank, folder: Path | None) -> None:
-    """Every rank must call it, and the one with a ``folder`` writes."""
+    """Gather the actor's weights and save them. Every rank calls this; the one with a ``folder`` writes."""
     pending: dict[str, Tensor] = {}
     files: dict[str, str] = {}
     total = 0
@@ -31,7 +35,7 @@ def write_pretrained(rank: Rank, folder: Path | None) -> None:
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
     for name, tensor in rank.actor_weights():
-        rank.meter.beat()
+        rank.meter.heartbeat()
         if folder:
             if pending and sum(each.nbytes for each in pending.values()) + tensor.nbytes > FILE_BYTES:
                 flush(folder)
@@ -40,16 +44,12 @@ def write_pretrained(rank: Rank, folder: Path | None) -> None:
     if folder:
         flush(folder)
         index = {"metadata": {"total_size": total}, "weight_map": files}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
-        _describe(rank, folder)
-
-
-def _describe(rank: Rank, folder: Path) -> None:
-    source = rank.inputs.sources["actor"]
-    config = copy.deepcopy(source.config)
-    config.dtype = rank.dtype
-    config.save_pretrained(folder)
-    if source.generation:
-        (folder / "generation_config.json").write_text(json.dumps(source.generation, indent=1))
-    if tokenizer := rank.inputs.prompts.tokenizer:
-        tokenizer.save_pretrained(folder)
+        index_file = folder / "model.safetensors.index.json"
+        index_file.write_text(json.dumps(index, indent=1))
+        for name in set(files.values()):  # safetensors makes files that only their owner can read
+            shutil.copymode(index_file, folder / name)
+        rank.inputs.sources["actor"].description.write(
+            folder,
+            dtype=str(rank.dtype).removeprefix("torch."),
+            with_tokenizer=rank.inputs.prompts.tokenizer is not None,
+        )

@@ -1,77 +1,101 @@
 """A run's state, to and from sharded checkpoints that any number of ranks can read."""
 
-import dataclasses
+import copy
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from trainer.checkpoint.contents import MODEL_FOLDER
 from trainer.checkpoint.folder import Manifest, Progress, RunFolder, read_manifest, writing
 from trainer.checkpoint.pretrained import write_pretrained
-from trainer.config.rehearsal import Rehearsal
-from trainer.config.schema import Config
-from trainer.errors import InputError
-from trainer.inputs import Inputs
+from trainer.errors import InputError, RunError
 from trainer.parallel.optimizer import ShardedAdamW
-from trainer.rank import Rank
-from trainer.role import Role
+from trainer.parallel.world import World
+from trainer.runtime.rank import Rank
+from trainer.runtime.role import Role
 
-#: With other values, the saved step would mean another place in the data, or another objective.
-SAME_JOB = (
-    "algorithm.adv_estimator",
-    "algorithm.gamma",
-    "algorithm.lam",
-    "algorithm.norm_adv_by_std_in_grpo",
-    "algorithm.use_kl_in_reward",
-    "algorithm.kl_penalty",
-    "algorithm.kl_ctrl.type",
-    "actor_rollout_ref.actor.use_kl_loss",
-    "actor_rollout_ref.actor.loss_agg_mode",
-    "actor_rollout_ref.rollout.n",
-    "reward.reward_model.enable",
-    "data.train_batch_size",
-    "data.shuffle",
-    "data.seed",
-    "trainer.seed",
-)
+T = TypeVar("T")
 
 
-def identity(config: Config, rehearsal: Rehearsal, inputs: Inputs) -> dict[str, Any]:
-    """Models and data count by their content, so that they may move. The keys are part of the format."""
-    fields = {key: config.value(key) for key in SAME_JOB}
-    fields["data.train_files"] = inputs.prompts.fingerprint
-    for name, source in inputs.sources.items():
-        fields[f"{name}.weights"] = source.files.fingerprint() if source.files else "random"
-        fields |= {f"{name}.shape.{key}": value for key, value in dataclasses.asdict(source.shape).items()}
-    fields["rehearsal.emulate_or_lengths"] = rehearsal.emulate or rehearsal.lengths is not None
-    return fields
+def on_first_rank(world: World, action: Callable[[], T]) -> T:
+    """Run ``action`` on rank 0. Every rank gets its result, or raises its ``RunError``."""
+
+    def outcome() -> T | RunError:
+        try:
+            return action()
+        except RunError as error:
+            return error
+
+    if isinstance(result := world.from_first(outcome), RunError):
+        raise result
+    return result
 
 
-def save(rank: Rank, folder: RunFolder | None, step: int, job: dict[str, Any] | None) -> Path | None:
-    """Write a checkpoint of ``job``, or without one only the trained actor. Rank 0 has the ``folder``."""
-    partial = Path(rank.config.trainer.default_local_dir).expanduser() / f"global_step_{step}.partial"
-    group = rank.world.host_group
-    try:
-        with writing(partial.with_suffix("")):
-            for name, role, optimizer in _learners(rank) if job else ():
-                with _at_hand(role), _unwrapped():
-                    dcp.save(_tensors(role, optimizer), checkpoint_id=partial / name, process_group=group)
-                rank.meter.beat()
-            write_pretrained(rank, partial / "actor" / "huggingface" if folder else None)
-    except BaseException:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise
+def describe(rank: Rank, step: int, identity: dict[str, Any]) -> Manifest:
+    """The manifest that a checkpoint would have now."""
     progress = {
         name: Progress(optimizer_steps=optimizer.steps, rounds=role.rounds, skipped=role.skipped)
         for name, role, optimizer in _learners(rank)
     }
-    manifest = Manifest(step=step, kl_coef=rank.kl.value, progress=progress, identity=job) if job else None
-    return folder.publish(partial, manifest) if folder else None
+    return Manifest(
+        step=step,
+        kl_coef=rank.kl.value,
+        progress=progress,
+        identity=identity,
+        untrained_prompts=rank.untrained_prompts,
+    )
+
+
+def save(rank: Rank, folder: RunFolder | None, step: int, manifest: Manifest | None) -> Path:
+    """Write a checkpoint or, without a ``manifest``, only the trained actor. Rank 0 has the ``folder``.
+
+    If the disk refuses, every rank raises the same ``RunError``, so the run can go on.
+    """
+
+    def begin() -> Path:
+        assert folder is not None
+        return folder.begin_save(step)
+
+    def publish() -> Path:
+        assert folder is not None
+        with writing(final):
+            if failure:
+                raise failure
+        return folder.publish(partial, manifest)
+
+    partial, group = on_first_rank(rank.world, begin), rank.world.host_group
+    final = partial.with_name(f"global_step_{step}")
+    try:
+        with writing(final):
+            for name, role, optimizer in _learners(rank) if manifest else ():
+                with _at_hand(role), _unwrapped():
+                    dcp.save(_tensors(role, optimizer), checkpoint_id=partial / name, process_group=group)
+                rank.meter.heartbeat()
+        failure = _export(rank, partial / MODEL_FOLDER if folder else None)
+        return on_first_rank(rank.world, publish)
+    except BaseException:
+        if folder:
+            shutil.rmtree(partial, ignore_errors=True)
+        raise
+
+
+def _export(rank: Rank, folder: Path | None) -> OSError | None:
+    """Write the trained actor. If that fails, still join the remaining gathers, in which the peers wait."""
+    weights, exporter = rank.actor_weights(), copy.copy(rank)
+    exporter.actor_weights = lambda: weights  # type: ignore[method-assign]
+    try:
+        write_pretrained(exporter, folder)
+    except OSError as error:
+        for _ in weights:
+            rank.meter.heartbeat()
+        return error
+    return None
 
 
 def rehearse_save(rank: Rank) -> None:
@@ -82,8 +106,8 @@ def rehearse_save(rank: Rank) -> None:
     write_pretrained(rank, None)
 
 
-def load(rank: Rank, checkpoint: Path) -> int:
-    """Returns the checkpoint's step."""
+def load(rank: Rank, checkpoint: Path) -> Manifest:
+    """Load a checkpoint into the rank's trained models and their optimizers."""
     manifest, group = read_manifest(checkpoint), rank.world.host_group
     for name, role, optimizer in _learners(rank):
         try:
@@ -99,10 +123,14 @@ def load(rank: Rank, checkpoint: Path) -> int:
         progress = manifest.progress[name]
         optimizer.steps = progress.optimizer_steps
         role.rounds, role.skipped = progress.rounds, progress.skipped
-        rank.meter.beat()
-    if rank.config.algorithm.kl_ctrl.type == "adaptive":
+        rank.meter.heartbeat()
+    rank.untrained_prompts = manifest.untrained_prompts
+    control = rank.config.algorithm.kl_ctrl
+    # A user who resumes with another kl_coef wants that one, not what the old one had adapted to.
+    same_start = manifest.identity.get("algorithm.kl_ctrl.kl_coef", control.kl_coef) == control.kl_coef
+    if control.type == "adaptive" and same_start:
         rank.kl.value = manifest.kl_coef
-    return manifest.step
+    return manifest
 
 
 def _learners(rank: Rank) -> list[tuple[str, Role, ShardedAdamW]]:
@@ -121,7 +149,7 @@ def _at_hand(role: Role) -> Iterator[None]:
     role.weights.wait()
     role.state.wait()
     yield
-    role.park()
+    role.offload()
 
 
 @contextmanager

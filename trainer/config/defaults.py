@@ -6,10 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 from trainer.config.keys import ACTOR, DEFAULTS, MODEL, REF, ROLLOUT, SCORER
-from trainer.config.roles import BATCHING_KEYS
 from trainer.config.schema import Config
-from trainer.config.spellings import GLOBAL_SIZES
-from trainer.models.shape import find_preset
+from trainer.config.verl.spellings import GLOBAL_SIZES
+from trainer.specs.algorithms import ESTIMATORS
+from trainer.specs.engines import FALLBACK_ENGINE
+from trainer.specs.phases import BATCHING_KEYS
+from trainer.specs.presets import find_preset
 
 #: Each key that takes another's value unless it is set. A leader stands before its followers.
 FOLLOWS = {
@@ -64,18 +66,21 @@ def complete(given: Mapping[str, Any], *, starter: bool, visible_gpus: int | Non
         _starter(draft)
     _batching(draft)
     _followers(draft)
+    if draft[f"{ROLLOUT}.val_kwargs.temperature"] > 0:  # verl samples then, and scripts rely on that
+        draft.offer(f"{ROLLOUT}.val_kwargs.do_sample", draft[f"{ROLLOUT}.do_sample"])
     return Config().with_values({key: draft[key] for key in DEFAULTS})
 
 
 def _hardware(draft: _Draft, visible_gpus: int | None) -> None:
     draft.offer("trainer.device", "cpu" if visible_gpus == 0 else "cuda")
     if draft["trainer.device"] == "cpu":
-        draft.offer(f"{ROLLOUT}.name", "hf")
+        draft.offer(f"{ROLLOUT}.name", FALLBACK_ENGINE)
     elif visible_gpus:
         draft.offer("trainer.n_gpus_per_node", visible_gpus)
 
 
 def _starter(draft: _Draft) -> None:
+    """Fill in the starter job, which is small enough to run anywhere."""
     on_cpu = draft["trainer.device"] == "cpu"
     draft.offer("algorithm.use_kl_in_reward", not draft[f"{ACTOR}.use_kl_loss"])
     draft.offer("algorithm.kl_ctrl.kl_coef", 0.002)
@@ -83,7 +88,8 @@ def _starter(draft: _Draft) -> None:
     draft.offer("data.max_response_length", 8 if on_cpu else 1024)
     mini_batches = [draft[key] for key in _MINI_BATCHES if draft.decided(key)]
     draft.offer("data.train_batch_size", max([4 if on_cpu else 128 * draft.gpus, *mini_batches]))
-    if draft["algorithm.adv_estimator"] == "grpo":
+    estimator = ESTIMATORS.get(draft["algorithm.adv_estimator"])  # none for the user's own
+    if estimator is None or estimator.compares_responses or draft["algorithm.filter_groups.enable"]:
         draft.offer(f"{ROLLOUT}.n", 4 if on_cpu else 8)
     if not draft.decided("trainer.total_epochs"):
         draft.offer("trainer.total_training_steps", 5 if on_cpu else 100)

@@ -4,24 +4,63 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trainer.config.keys import nest
+from trainer.config.keys import FIELDS, kind, nest
+from trainer.config.schema import Config
 from trainer.config.values import shown
+from trainer.config.verl.spellings import current_name
+from trainer.config.yamlfile import MAX_BYTES
 from trainer.errors import InputError
-from trainer.yamlfile import MAX_BYTES
 
 MAX_REFERENCES = 1000
 _MAX_ROUNDS = 8
 _PENDING = "???"  # OmegaConf refuses to read this, so nothing is built on a value that is not known yet
 
+#: Its group is the variable's name.
+ENVIRONMENT_REFERENCE = re.compile(r"""\$\{\s*oc\.env\s*:[\s'"]*(\w*)""")
+#: Under these names, a string that refers to the environment stays as written, since it may hold a secret.
+_DEFERRED_SECTIONS = {"reward_kwargs", "engine_kwargs"}
+
+
+def is_environment_reference(value: Any) -> bool:
+    """Whether the value is a string with a ``${oc.env:NAME}`` in it."""
+    return isinstance(value, str) and ENVIRONMENT_REFERENCE.search(value) is not None
+
 
 def escaped(value: Any) -> Any:
     """The value with each ``${`` marked as plain text."""
-    if isinstance(value, str):
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if "${" in value else value
+    return _escaped_where(value, "", lambda key, text: True)
+
+
+def as_written(config: Config) -> dict[str, Any]:
+    """The config as a job file spells it: references to the environment are live, and all else is text."""
+    return _escaped_where(config.model_dump(), "", lambda key, text: not _is_deferred(key, text))
+
+
+def resolve_in(config: Config, key: str) -> Any:
+    """The mapping under ``key``, with its references to the environment resolved now."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    try:
+        mapping = OmegaConf.select(OmegaConf.create(as_written(config)), key)
+        return OmegaConf.to_container(mapping, resolve=True)
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key or key}: {_reason(error)}.") from error
+
+
+def _is_deferred(key: str, value: Any) -> bool:
+    passed_through = not _DEFERRED_SECTIONS.isdisjoint(key.split(".")[:-1])
+    name = current_name(key)
+    return is_environment_reference(value) and passed_through and (name not in FIELDS or kind(name) is dict)
+
+
+def _escaped_where(value: Any, key: str, wanted: Callable[[str, str], bool]) -> Any:
+    if isinstance(value, str) and "${" in value and wanted(key, value):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
     if isinstance(value, dict):
-        return {key: escaped(item) for key, item in value.items()}
+        return {name: _escaped_where(item, f"{key}.{name}", wanted) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [escaped(item) for item in value]
+        return [_escaped_where(item, key, wanted) for item in value]
     return value
 
 
@@ -35,7 +74,9 @@ def interpolate(
     """
     # Hydra's own settings have no effect here, and use resolvers that only Hydra has.
     templates = {
-        k: value for k, value in written.items() if "${" in str(value) and not k.startswith("hydra.")
+        key: _escaped_where(value, key, _is_deferred)
+        for key, value in written.items()
+        if "${" in str(value) and not key.startswith("hydra.")
     }
     if not templates:
         return dict(written), {}
@@ -77,6 +118,9 @@ def _resolve(templates: Mapping[str, Any], tree: dict[str, Any]) -> tuple[dict[s
             if OmegaConf.is_config(value):
                 value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
             resolved[key] = value
+            outside = _DEFERRED_SECTIONS.isdisjoint(key.split("."))
+            if outside and is_environment_reference(value) and not is_environment_reference(template):
+                faults[key] = f"{key}={shown(template)}: write that key's ${{oc.env:...}} here instead."
         except (OmegaConfBaseException, RecursionError) as error:
             faults[key] = f"{key}={shown(template)}: {_reason(error)}."
         size += len(str(resolved.get(key)))

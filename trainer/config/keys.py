@@ -7,13 +7,16 @@ from typing import Any, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from trainer.config.schema import Config, Section
+from trainer.config.schema import Config
+from trainer.config.section import Section
 
 ACTOR = "actor_rollout_ref.actor"
 MODEL = "actor_rollout_ref.model"
 REF = "actor_rollout_ref.ref"
 ROLLOUT = "actor_rollout_ref.rollout"
 SCORER = "reward.reward_model"
+REWARD_ARGUMENTS = "reward.custom_reward_function.reward_kwargs"
+ENGINE_ARGUMENTS = f"{ROLLOUT}.engine_kwargs.vllm"
 
 
 def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:

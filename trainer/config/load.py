@@ -6,23 +6,29 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.defaults import complete
-from trainer.config.interpolation import escaped, interpolate
+from trainer.config.interpolation import as_written, interpolate
 from trainer.config.keys import FIELDS, MODEL
 from trainer.config.notes import no_effect, surprises
+from trainer.config.roles import estimator_spec
 from trainer.config.rules import problems
 from trainer.config.schema import Config
+from trainer.config.secrets import MASK, mask_assignments, secret_values
 from trainer.config.sources import Written
-from trainer.config.spellings import current_name
 from trainer.config.translate import Given, disagreements, translate
+from trainer.config.verl.spellings import current_name
+from trainer.config.yamlfile import dump_yaml
 from trainer.errors import InputError
-from trainer.yamlfile import dump_yaml
 
 
 @dataclass(frozen=True)
 class Job:
+    """A checked config, with what is known about how the user wrote it."""
+
     config: Config
     notes: list[str]  # for the user to read
     starter: bool  # the shipped starter job, under the user's own keys
+    stated_keys: frozenset[str]  # those that the user gave a value, however they were spelt
+    written: Written
 
 
 def load_job(
@@ -39,9 +45,7 @@ def load_job(
     ``visible_gpus`` decides the device and the ranks where nothing else does. None stands for one GPU.
     """
     written = Written()
-    if file:
-        written.read_file(file)
-    for argument in overrides:
+    for argument in written.read_files(file, overrides):
         written.read_argument(argument)
     for key, flag in (
         (f"{MODEL}.path", model),
@@ -52,7 +56,7 @@ def load_job(
 
     def build(values: dict[str, Any]) -> tuple[Given, Config, bool]:
         given = translate(values, written.in_file)
-        starter = file is None and not given.values.get("data.train_files")
+        starter = not (written.file or written.file_keys) and not given.values.get("data.train_files")
         return given, complete(given.values, starter=starter, visible_gpus=gpus or visible_gpus), starter
 
     values, faults = interpolate(written.values, lambda known: _flat(build(known)[1]))
@@ -61,15 +65,22 @@ def load_job(
     # A bad key was replaced by its default, so a rule that names it proves nothing.
     broken = [*problems(config), *disagreements(given.ignored, config)]
     broken = [rule for rule in broken if not any(key in rule for key in faults if key in FIELDS)]
-    if found := [*written.problems, *faults.values(), *broken]:
+    broken += [
+        f"{key} is masked. Give its real value, or a reference such as ${{oc.env:NAME}}."
+        for key, value in secret_values(config).items()
+        if value == MASK
+    ]
+    if found := [mask_assignments(problem) for problem in (*written.problems, *faults.values(), *broken)]:
         listed = "".join(f"\n  - {problem}" for problem in found)
         raise InputError(found[0] if len(found) == 1 else f"The job has {len(found)} problems:{listed}")
-    return Job(config, list(_notes(written, given, config, starter)), starter)
+    return Job(
+        config, list(_notes(written, given, config, starter)), starter, frozenset(given.values), written
+    )
 
 
 def dump_config(config: Config) -> str:
     """YAML that loads as exactly this config, on any machine."""
-    return dump_yaml(escaped(config.model_dump()))
+    return dump_yaml(as_written(config))
 
 
 def _flat(config: Config) -> dict[str, Any]:
@@ -77,8 +88,9 @@ def _flat(config: Config) -> dict[str, Any]:
 
 
 def _notes(written: Written, given: Given, config: Config, starter: bool) -> Iterator[str]:
+    """What the user should know about how the job was read."""
     if starter:
-        algorithm = "PPO" if config.algorithm.adv_estimator == "gae" else "GRPO"
+        algorithm = estimator_spec(config).algorithm
         yield (
             f"With no job file and no data.train_files, this is the starter job: {algorithm} on a built-in "
             f"arithmetic task, with {config.actor_rollout_ref.model.path}."

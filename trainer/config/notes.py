@@ -3,20 +3,28 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from trainer.config.algorithm import CUSTOM_ESTIMATOR, CUSTOM_LOSS, FILTER
+from trainer.config.correction import CORRECTION
 from trainer.config.defaults import FOLLOWS
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, SCORER, lineage
-from trainer.config.roles import BATCHING_KEYS, roles
+from trainer.config.reward_managers import OVERLONG
+from trainer.config.reward_rules import length_penalty, unused_reward_keys
+from trainer.config.roles import engine_spec, estimator_spec, loss_spec, roles
 from trainer.config.rules import ROLE_SECTIONS
 from trainer.config.schema import Config
-from trainer.config.spellings import GLOBAL_SIZES
 from trainer.config.values import shown
-from trainer.config.verdicts import judged_as
+from trainer.config.verl.spellings import GLOBAL_SIZES
+from trainer.config.verl.verdicts import judged_as
+from trainer.specs.algorithms import ESTIMATORS, POLICY_LOSSES
+from trainer.specs.engines import ENGINES
+from trainer.specs.phases import BATCHING_KEYS
 
-_VLLM_ONLY = (
-    *("gpu_memory_utilization", "enforce_eager", "enable_prefix_caching", "calculate_log_probs"),
-    *("tensor_model_parallel_size", "engine_kwargs"),
+_TRAINING_ONLY = (
+    "optimizer_offload",
+    "accumulate_on_host",
+    "backward_prefetch",
+    "use_no_sync_for_gradient_accumulation",
 )
-_TRAINING_ONLY = ("optimizer_offload", "backward_prefetch", "use_no_sync_for_gradient_accumulation")
 _TOKENIZER = ("tokenizer_path", "custom_chat_template", "trust_remote_code")
 _MOST_LISTED = 25  # a whole verl config has hundreds
 
@@ -35,6 +43,7 @@ def no_effect(config: Config, chosen: Collection[str], ignored: Collection[str])
 
 
 def surprises(config: Config, values: Mapping[str, Any], from_file: Collection[str]) -> Iterator[str]:
+    """Notes on keys whose effect is not what the user probably expects."""
     for key in GLOBAL_SIZES:
         if key in values and values.get(f"{key}_per_gpu") is not None:
             yield f"{key} has no effect beside {key}_per_gpu."
@@ -49,8 +58,29 @@ def surprises(config: Config, values: Mapping[str, Any], from_file: Collection[s
     renamed = (names & values.keys()).difference(from_file)
     if renamed and "trainer.default_local_dir" in from_file:
         yield f"trainer.default_local_dir stays {folder}, as the file sets it. A new run needs its own."
-    if config.algorithm.adv_estimator == "grpo" and config.actor_rollout_ref.rollout.n == 1:
-        yield f"GRPO compares the responses to a prompt, and {ROLLOUT}.n=1 gives it only one."
+    if (estimator := estimator_spec(config)).compares_responses and config.actor_rollout_ref.rollout.n == 1:
+        name = estimator.algorithm
+        yield f"{name} compares the responses to a prompt, and {ROLLOUT}.n=1 gives it only one."
+    if config.algorithm.filter_groups.enable and config.actor_rollout_ref.rollout.n == 1:
+        yield f"{FILTER} keeps every group, because {ROLLOUT}.n=1 gives each only one response."
+    if config.reward.reward_model.enable and config.reward.custom_reward_function.path:
+        yield (
+            "The reward model scores the training responses, and your reward function only validates. "
+            f"To train on the function, as verl 0.9.1 would, set {SCORER}.enable=false."
+        )
+    validation = config.actor_rollout_ref.rollout.val_kwargs
+    if validation.n > 1 and not (validation.do_sample and validation.temperature):
+        yield (
+            f"Validation is greedy, so the {validation.n} responses to a prompt are alike. To sample them, "
+            f"set {ROLLOUT}.val_kwargs.temperature above 0, and do_sample=true beside it."
+        )
+    actor = config.actor_rollout_ref.actor
+    stated = f"{ACTOR}.loss_agg_mode" in values and "format_version" not in values
+    if stated and loss_spec(config).averages_sequences and actor.loss_agg_mode != "seq-mean-token-mean":
+        yield (
+            f"The loss {actor.policy_loss.loss_mode} is always seq-mean-token-mean, so "
+            f"{ACTOR}.loss_agg_mode={actor.loss_agg_mode} applies only to the KL and entropy terms."
+        )
 
 
 def _listed(keys: list[str]) -> str:
@@ -61,11 +91,16 @@ def _listed(keys: list[str]) -> str:
 def _unused(config: Config) -> Iterator[tuple[str, list[str]]]:
     """The keys and sections that this job's other settings leave unused, by reason."""
     built, shared, algorithm = roles(config), config.actor_rollout_ref, config.algorithm
+    estimator, engine = estimator_spec(config), engine_spec(config)
     if "critic" in built:
-        yield "only for GRPO", ["algorithm.norm_adv_by_std_in_grpo"]
         yield "the critic reads the actor's tokens", [f"critic.model.{name}" for name in _TOKENIZER]
     else:
-        yield "GRPO has no critic", ["critic", "algorithm.gamma", "algorithm.lam"]
+        yield f"{estimator.algorithm} has no critic", ["critic"]
+    yield from _unused_by_algorithm(config)
+    yield from unused_reward_keys(config)
+    if not shared.rollout.val_kwargs.do_sample and shared.rollout.val_kwargs.temperature:
+        keys = [f"{ROLLOUT}.val_kwargs.{name}" for name in ("temperature", "top_k", "top_p")]
+        yield "val_kwargs.do_sample is off, so validation is greedy", keys
     if "ref" not in built:
         yield "without a KL term there is no reference model", [REF]
     if "reward_model" not in built:
@@ -89,12 +124,15 @@ def _unused(config: Config) -> Iterator[tuple[str, list[str]]]:
                 "offload_policy keeps it on the host",
                 [f"{fsdp}.param_offload", f"{fsdp}.optimizer_offload"],
             )
+        else:
+            yield "offload_policy is off", [f"{fsdp}.accumulate_on_host"]
     if config.trainer.resume_mode != "resume_path" and config.trainer.resume_from_path:
         yield "trainer.resume_mode is not resume_path", ["trainer.resume_from_path"]
     if not config.trainer.prometheus.enable:
         yield "trainer.prometheus.enable is off", ["trainer.prometheus.host", "trainer.prometheus.port"]
-    if shared.rollout.name != "vllm":
-        yield "only for vLLM", [f"{ROLLOUT}.{name}" for name in _VLLM_ONLY]
+    for other_engine in ENGINES.values():
+        keys = [f"{ROLLOUT}.{name}" for name in other_engine.keys if name not in engine.keys]
+        yield f"only for {other_engine.title}", keys
     if config.trainer.device == "cpu" and config.trainer.mixed_precision != "fp32":
         yield "CPUs compute in fp32", ["trainer.mixed_precision"]
     in_use = {config.value(limit) for dynamic, limit, _ in BATCHING_KEYS.values() if config.value(dynamic)}
@@ -103,6 +141,53 @@ def _unused(config: Config) -> Iterator[tuple[str, list[str]]]:
             yield "the pass batches dynamically", [size]
         elif not config.value(dynamic) and not (limit in FOLLOWS.values() and config.value(limit) in in_use):
             yield "the pass has a fixed micro-batch size", [limit]
+
+
+def _unused_by_algorithm(config: Config) -> Iterator[tuple[str, list[str]]]:
+    """The keys of other estimators and losses, and of the corrections and filters that are off."""
+    estimator, loss, correction = (
+        estimator_spec(config),
+        loss_spec(config),
+        config.algorithm.rollout_correction,
+    )
+    if not estimator.file:  # the user's own function may read any key
+        yield "the estimator is a built-in one", [CUSTOM_ESTIMATOR]
+        yield from _only_for({spec.algorithm: spec.keys for spec in ESTIMATORS.values()}, estimator.keys)
+    if estimator.reward_keys and not estimator.file:
+        penalties = {
+            "algorithm.use_kl_in_reward": config.algorithm.use_kl_in_reward,
+            OVERLONG: length_penalty(config),
+        }
+        reason = f"the advantages read only {estimator.reward_keys}, and no penalty"
+        yield reason, [key for key, penalty in penalties.items() if penalty]
+    if not loss.file:
+        yield "the loss is a built-in one", [CUSTOM_LOSS]
+        others = {key for spec in POLICY_LOSSES.values() for key in spec.keys}.difference(loss.keys)
+        yield "the job's policy loss does not read it", sorted(others)
+    if not config.algorithm.filter_groups.enable:
+        keys = [f"{FILTER}.metric", f"{FILTER}.max_num_gen_batches", "data.gen_batch_size"]
+        yield f"{FILTER}.enable is off", keys
+    if correction.rollout_is is None:
+        yield (
+            "rollout_is is off",
+            [f"{CORRECTION}.rollout_is_{name}" for name in ("threshold", "batch_normalize")],
+        )
+    elif not correction.weighs:
+        yield "in bypass mode, ppo_clip only logs the weights", [f"{CORRECTION}.rollout_is"]
+    if correction.rollout_rs is None:
+        yield (
+            "rollout_rs is off",
+            [f"{CORRECTION}.rollout_rs_{name}" for name in ("threshold", "threshold_lower")],
+        )
+    if not correction.bypass_mode:
+        yield "bypass_mode is off", [f"{CORRECTION}.loss_type"]
+
+
+def _only_for(
+    readers: Mapping[str, tuple[str, ...]], used: tuple[str, ...]
+) -> Iterator[tuple[str, list[str]]]:
+    for key in dict.fromkeys(key for keys in readers.values() for key in keys if key not in used):
+        yield f"only for {' or '.join(name for name, keys in readers.items() if key in keys)}", [key]
 
 
 def _scorer_settings(config: Config) -> list[str]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+from trainer.config.algorithm_rules import algorithm_problems
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, SCORER
-from trainer.config.roles import BATCHING_KEYS, PHASE_ROLE, RoleName, roles
+from trainer.config.reward_rules import reward_problems
+from trainer.config.roles import engine_ranks, engine_spec, roles, round_size
 from trainer.config.schema import Config
-from trainer.errors import InputError
-from trainer.models.shape import Shape, load_shape
+from trainer.specs.families import Shape
+from trainer.specs.phases import BATCHING_KEYS, PHASE_ROLE, RoleName
 
 #: For each role, the sections that hold its own keys and its FSDP2 keys.
 ROLE_SECTIONS: dict[RoleName, tuple[str, str]] = {
@@ -17,10 +19,21 @@ ROLE_SECTIONS: dict[RoleName, tuple[str, str]] = {
 }
 _TENSOR_PARALLEL = f"{ROLLOUT}.tensor_model_parallel_size"
 
+#: Limits far above real use, which turn a slip of the finger into a refusal instead of a hang.
+MAX_RANKS_PER_NODE = 256
+MAX_NODES = 4096
+MAX_BATCH_RESPONSES = 1 << 22
+
 
 def problems(config: Config) -> list[str]:
     """What stops this job from running, whatever its models are."""
-    return [*_batches(config), *_layout(config), *_settings(config)]
+    return _past_limits(config) or [
+        *_batches(config),
+        *_layout(config),
+        *_settings(config),
+        *algorithm_problems(config),
+        *reward_problems(config),
+    ]
 
 
 def shape_problems(config: Config, shapes: dict[RoleName, Shape]) -> list[str]:
@@ -30,7 +43,7 @@ def shape_problems(config: Config, shapes: dict[RoleName, Shape]) -> list[str]:
         if name in shapes and shapes[name].heads % role.ulysses:
             heads = shapes[name].heads
             found.append(f"{_ulysses(name)}={role.ulysses} must divide the model's {heads} attention heads.")
-    size, actor = _tensor_parallel_size(config), shapes.get("actor")
+    size, actor = engine_ranks(config), shapes.get("actor")
     if actor and (actor.heads % size or (actor.kv_heads % size and size % actor.kv_heads)):
         found.append(
             f"{_TENSOR_PARALLEL}={size} must divide the model's {actor.heads} attention heads, "
@@ -39,24 +52,34 @@ def shape_problems(config: Config, shapes: dict[RoleName, Shape]) -> list[str]:
     return found
 
 
-def checked_shapes(config: Config) -> dict[RoleName, Shape]:
-    """The shapes of the job's models, if its layout can split them."""
-    shapes = {name: load_shape(role.model) for name, role in roles(config).items()}
-    if found := shape_problems(config, shapes):
-        raise InputError("\n".join(found))
-    return shapes
-
-
 def _ulysses(role: RoleName) -> str:
     return f"{ROLE_SECTIONS[role][0]}.ulysses_sequence_parallel_size"
 
 
-def _tensor_parallel_size(config: Config) -> int:
-    rollout = config.actor_rollout_ref.rollout
-    return rollout.tensor_model_parallel_size if rollout.name == "vllm" else 1
+def _past_limits(config: Config) -> list[str]:
+    """The first limit that the job is over. The starter job's batch grows with its GPUs, so one is enough."""
+    batch, rollout = config.data.train_batch_size, config.actor_rollout_ref.rollout
+    sizes = (
+        ("trainer.n_gpus_per_node (--gpus)", config.trainer.n_gpus_per_node, MAX_RANKS_PER_NODE),
+        ("trainer.nnodes", config.trainer.nnodes, MAX_NODES),
+        (f"data.train_batch_size × {ROLLOUT}.n", batch * rollout.n, MAX_BATCH_RESPONSES),
+        (f"data.gen_batch_size × {ROLLOUT}.n", round_size(config) * rollout.n, MAX_BATCH_RESPONSES),
+        (f"{ROLLOUT}.val_kwargs.n", rollout.val_kwargs.n, MAX_BATCH_RESPONSES),
+    )
+    return [
+        f"{name} is {size:,}, and the limit is {limit:,}." for name, size, limit in sizes if size > limit
+    ][:1]
+
+
+def longest_sequence(config: Config, role: RoleName) -> tuple[int, str]:
+    """The most tokens that the role's model sees in one sequence, and the keys that decide it."""
+    if role == "reward_model" and config.reward.reward_model.max_length:
+        return config.reward.reward_model.max_length, f"{SCORER}.max_length"
+    return config.max_sequence_length, "data.max_prompt_length + data.max_response_length"
 
 
 def _batches(config: Config) -> Iterator[str]:
+    """Problems with the sizes of mini-batches and micro-batches."""
     built, batch = roles(config), config.data.train_batch_size
     for name, role in built.items():
         if role.learner and role.learner.ppo_mini_batch_size > batch:
@@ -65,9 +88,7 @@ def _batches(config: Config) -> Iterator[str]:
     for phase, (dynamic, limit, size_key) in BATCHING_KEYS.items():
         if (name := PHASE_ROLE[phase]) not in built:
             continue
-        longest, lengths = config.max_sequence_length, "data.max_prompt_length + data.max_response_length"
-        if phase == "reward" and config.reward.reward_model.max_length:
-            longest, lengths = config.reward.reward_model.max_length, f"{SCORER}.max_length"
+        longest, lengths = longest_sequence(config, name)
         ulysses = built[name].ulysses
         if not config.value(dynamic) and config.value(size_key) is None:
             yield f"{dynamic}=false needs {size_key}."
@@ -88,7 +109,7 @@ def _layout(config: Config) -> Iterator[str]:
         if role.fsdp.fsdp_size > 0 and ranks % role.fsdp.fsdp_size:
             key = f"{ROLE_SECTIONS[name][1]}.fsdp_size"
             yield f"{key}={role.fsdp.fsdp_size} must divide {all_ranks}, or be -1 for all of them."
-    if ranks % (size := _tensor_parallel_size(config)):
+    if ranks % (size := engine_ranks(config)):
         yield f"{_TENSOR_PARALLEL}={size} must divide {all_ranks}."
 
 
@@ -100,7 +121,7 @@ def _settings(config: Config) -> Iterator[str]:
         yield "trainer.resume_mode=resume_path needs trainer.resume_from_path."
     if rollout.do_sample and rollout.temperature == 0:
         yield f"{ROLLOUT}.temperature=0 cannot be trained on. For greedy, set {ROLLOUT}.do_sample=false."
-    if rollout.name == "vllm" and rollout.max_num_batched_tokens < rollout.max_num_seqs:
+    if engine_spec(config).preallocates and rollout.max_num_batched_tokens < rollout.max_num_seqs:
         yield (
             f"{ROLLOUT}.max_num_batched_tokens={rollout.max_num_batched_tokens} must be at least "
             f"{ROLLOUT}.max_num_seqs={rollout.max_num_seqs}."

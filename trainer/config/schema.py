@@ -1,12 +1,10 @@
-"""Every config key, with its type, default, bounds and description."""
+"""The config keys, each with its type, default, bounds and description. See also ``algorithm.py``."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -14,11 +12,17 @@ from pydantic import (
     PositiveInt,
 )
 
+from trainer.config.algorithm import ActorLoss, Algorithm
+from trainer.config.reward_managers import ManagerSettings, RewardManager
+from trainer.config.section import Fraction, Section, Seed, Text, setting
+from trainer.specs.engines import DEFAULT_ENGINE, ENGINES
+
 FORMAT_VERSION = 1
 
-
-def _key(default: Any, description: str, **bounds: Any) -> Any:
-    return Field(default, description=description, **bounds)
+if TYPE_CHECKING:
+    EngineName = str
+else:  # a type checker cannot follow a Literal that is built from a registry
+    EngineName = Literal[tuple(ENGINES)]
 
 
 def _not_zero(size: int) -> int:
@@ -27,303 +31,354 @@ def _not_zero(size: int) -> int:
     return size
 
 
-Text = Annotated[str, Field(pattern=r"\S")]
-Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
 GroupSize = Annotated[int, Field(ge=-1), AfterValidator(_not_zero)]
 LossAggMode = Literal[
     "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
 ]
-KlEstimator = Literal["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "kl+", "k1+", "low_var_kl+", "k3+"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), allow_inf_nan=False)
 
 
 class Data(Section):
-    train_files: tuple[Text, ...] = _key(
-        (), "Parquet, JSON or JSON Lines files. With none, the built-in arithmetic task."
+    """The prompts, their limits and their order."""
+
+    train_files: tuple[Text, ...] = setting(
+        (), "Parquet, JSON or JSON Lines files, folders or globs. Leave empty for the built-in task."
     )
-    val_files: tuple[Text, ...] = _key((), "Files to validate on.")
-    train_max_samples: int = _key(-1, "Train on this many rows at most; -1 for all.", ge=-1)
-    val_max_samples: int = _key(-1, "Validate on this many rows at most; -1 for all.", ge=-1)
-    prompt_key: Text = _key("prompt", "The column that holds the prompt.")
-    reward_fn_key: Text = _key("data_source", "The column that names a row's data source.")
-    max_prompt_length: PositiveInt = _key(512, "Tokens in a prompt, with its chat template.")
-    max_response_length: PositiveInt = _key(512, "Tokens in a response.")
-    train_batch_size: PositiveInt = _key(1024, "Prompts in a step, over all GPUs.")
-    shuffle: bool = _key(True, "Shuffle the prompts in each epoch.")
-    seed: Seed | None = _key(None, "Seed of the data order; null for trainer.seed.")
-    filter_overlong_prompts: bool = _key(False, "Drop prompts that are over the limit.")
-    truncation: Literal["error", "left", "right", "middle"] = _key(
-        "error", "Which part of an overlong prompt to cut, or stop."
+    val_files: tuple[Text, ...] = setting((), "Files, folders or globs to validate on.")
+    train_max_samples: int = setting(-1, "Train on this many rows at most; -1 for all.", ge=-1)
+    val_max_samples: int = setting(-1, "Validate on this many rows at most; -1 for all.", ge=-1)
+    prompt_key: Text = setting("prompt", "The column that holds the prompt.")
+    reward_fn_key: Text = setting("data_source", "The column that names a row's data source.")
+    max_prompt_length: PositiveInt = setting(512, "The most tokens in a prompt, including its chat template.")
+    max_response_length: PositiveInt = setting(512, "The most tokens in a response.")
+    train_batch_size: PositiveInt = setting(1024, "Prompts per step, over all GPUs.")
+    gen_batch_size: PositiveInt | None = setting(
+        None, "Prompts per round of generation under algorithm.filter_groups; null uses train_batch_size."
     )
-    apply_chat_template_kwargs: dict[str, Any] = _key({}, "Passed to the tokenizer's chat template.")
+    shuffle: bool = setting(True, "Shuffle the prompts in each epoch.")
+    seed: Seed | None = setting(None, "The seed of the data order; null uses trainer.seed.")
+    filter_overlong_prompts: bool = setting(False, "Drop prompts that are longer than max_prompt_length.")
+    truncation: Literal["error", "left", "right", "middle"] = setting(
+        "error", "Which part of an overlong prompt to cut off; error refuses the job."
+    )
+    apply_chat_template_kwargs: dict[str, Any] = setting({}, "Arguments for the tokenizer's chat template.")
 
 
 class Model(Section):
-    path: Text = _key("HuggingFaceTB/SmolLM2-135M-Instruct", "A preset, hub id or folder.")
-    tokenizer_path: Text | None = _key(None, "Where the tokenizer is, if not with the model.")
-    trust_remote_code: bool = _key(False, "Allow code that comes with the model to run.")
-    custom_chat_template: Text | None = _key(None, "Jinja text in place of the tokenizer's template.")
-    override_config: dict[str, Any] = _key({}, "Fields that replace those of the model's config.json.")
-    use_remove_padding: bool = _key(True, "Pack sequences without padding.")
-    enable_gradient_checkpointing: bool = _key(True, "Recompute activations in the backward pass.")
-    gradient_checkpointing_share: Share = _key(
-        1.0, "Share of layers recomputed whole; the rest redo only cheap operations."
+    """Where a model comes from, and how it computes."""
+
+    path: Text = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "A preset, hub id or folder.")
+    tokenizer_path: Text | None = setting(None, "Where the tokenizer is, if not with the model.")
+    trust_remote_code: bool = setting(False, "Allow code that comes with the model to run.")
+    custom_chat_template: Text | None = setting(None, "A Jinja template to replace the tokenizer's own.")
+    override_config: dict[str, Any] = setting({}, "Fields that replace those of the model's config.json.")
+    use_remove_padding: bool = setting(True, "Pack sequences without padding.")
+    enable_gradient_checkpointing: bool = setting(True, "Recompute activations in the backward pass.")
+    gradient_checkpointing_share: Fraction = setting(
+        1.0, "The fraction of layers that are recomputed whole. The rest recompute only norms and SwiGLU."
     )
-    enable_activation_offload: bool = _key(False, "Keep saved activations on the host.")
-    use_liger: bool = _key(True, "Fuse norm, rotary and SwiGLU, where the card and Liger allow.")
-    use_fused_kernels: bool = _key(True, "Use the fused head, where the card allows.")
-    share_prompts: bool = _key(True, "Compute a prompt once for its responses in a micro-batch.")
+    enable_activation_offload: bool = setting(False, "Offload saved activations to the host.")
+    use_liger: bool = setting(True, "Use Liger's norm, rotary and SwiGLU kernels where they are available.")
+    use_fused_kernels: bool = setting(True, "Use fused kernels in the head where the GPU supports them.")
+    share_prompts: bool = setting(True, "Compute a prompt once for its responses in a micro-batch.")
 
 
 class Optim(Section):
-    lr: NonNegativeFloat = _key(1e-6, "AdamW's learning rate.")
-    betas: tuple[Beta, Beta] = _key((0.9, 0.999), "AdamW's two decay rates.")
-    weight_decay: NonNegativeFloat = _key(0.01, "AdamW's weight decay.")
-    clip_grad: PositiveFloat = _key(1.0, "The largest gradient norm.")
-    lr_warmup_steps: int = _key(-1, "Warm-up steps; 0 or -1 to use the ratio.", ge=-1)
-    lr_warmup_steps_ratio: Share = _key(0.0, "Warm-up as a share of all steps.")
-    lr_scheduler_type: Literal["constant", "cosine"] = _key("constant", "The schedule after warm-up.")
-    min_lr_ratio: Share = _key(0.0, "The cosine schedule's floor, as a share of lr.")
-    num_cycles: NonNegativeFloat = _key(0.5, "Periods of the cosine schedule.")
-    zero_indexed_step: bool = _key(True, "Count the cosine schedule's steps from 0.")
+    """AdamW and its learning-rate schedule."""
+
+    lr: NonNegativeFloat = setting(1e-6, "AdamW's learning rate.")
+    betas: tuple[Beta, Beta] = setting((0.9, 0.999), "AdamW's two decay rates.")
+    weight_decay: NonNegativeFloat = setting(0.01, "AdamW's weight decay.")
+    clip_grad: PositiveFloat = setting(1.0, "The norm to which gradients are clipped.")
+    lr_warmup_steps: int = setting(-1, "Warm-up steps; 0 or -1 uses lr_warmup_steps_ratio.", ge=-1)
+    lr_warmup_steps_ratio: Fraction = setting(0.0, "Warm-up as a fraction of all steps.")
+    lr_scheduler_type: Literal["constant", "cosine"] = setting("constant", "The schedule after warm-up.")
+    min_lr_ratio: Fraction = setting(0.0, "The cosine schedule's minimum, as a fraction of lr.")
+    num_cycles: NonNegativeFloat = setting(0.5, "The number of periods in the cosine schedule.")
+    zero_indexed_step: bool = setting(True, "Count the cosine schedule's steps from 0.")
 
 
 class CriticOptim(Optim):
-    lr: NonNegativeFloat = _key(1e-5, "AdamW's learning rate.")
+    """The critic's optimizer, whose default learning rate is higher."""
+
+    lr: NonNegativeFloat = setting(1e-5, "AdamW's learning rate.")
 
 
 class Fsdp(Section):
-    param_offload: bool = _key(False, "Park the weights on the host between phases.")
-    optimizer_offload: bool = _key(False, "Park the optimizer state on the host between phases.")
-    offload_policy: bool = _key(False, "Keep weights, gradients and optimizer on the host, and step there.")
-    reshard_after_forward: bool = _key(True, "Free gathered weights after the forward pass.")
-    fsdp_size: GroupSize = _key(-1, "Ranks that share one copy of the model; -1 for all.")
-    forward_prefetch: bool = _key(False, "Gather the next layer during the forward pass.")
-    backward_prefetch: bool = _key(True, "Gather the next layer during the backward pass.")
-    use_no_sync_for_gradient_accumulation: bool = _key(
-        False, "Reduce gradients once a mini-batch, at a cost in memory."
+    """How one model is sharded and offloaded."""
+
+    param_offload: bool = setting(False, "Offload the weights to the host between phases.")
+    optimizer_offload: bool = setting(False, "Offload the optimizer state to the host between phases.")
+    offload_policy: bool = setting(
+        False, "Keep the weights and the optimizer state on the host, and run the optimizer there."
+    )
+    accumulate_on_host: bool = setting(
+        False, "Under offload_policy, also add up the micro-batches' gradients on the host, which is slow."
+    )
+    reshard_after_forward: bool = setting(True, "Free gathered weights after the forward pass.")
+    fsdp_size: GroupSize = setting(-1, "How many ranks one copy of the model is sharded over; -1 for all.")
+    forward_prefetch: bool = setting(False, "Gather the next layer during the forward pass.")
+    backward_prefetch: bool = setting(True, "Gather the next layer during the backward pass.")
+    use_no_sync_for_gradient_accumulation: bool = setting(
+        False, "Reduce gradients only once per mini-batch, which takes more memory."
     )
 
 
 class Learner(Section):
     """What the actor and the critic have in common."""
 
-    strategy: Literal["fsdp2"] = _key("fsdp2", "The sharding backend.")
-    ppo_mini_batch_size: PositiveInt = _key(256, "Prompts in an optimizer step, over all GPUs.")
-    ppo_micro_batch_size_per_gpu: PositiveInt | None = _key(
-        None, "Sequences in a fixed micro-batch of the update."
+    strategy: Literal["fsdp2"] = setting("fsdp2", "The sharding backend.")
+    ppo_mini_batch_size: PositiveInt = setting(256, "Prompts per optimizer step, over all GPUs.")
+    ppo_micro_batch_size_per_gpu: PositiveInt | None = setting(
+        None, "Sequences per micro-batch of the update, without dynamic batching."
     )
-    use_dynamic_bsz: bool = _key(True, "Cut the update's micro-batches by tokens.")
-    ppo_max_token_len_per_gpu: PositiveInt = _key(16384, "Tokens in a dynamic micro-batch of the update.")
-    ppo_epochs: PositiveInt = _key(1, "Passes over each batch.")
-    shuffle: bool = _key(False, "Shuffle which prompts share a mini-batch.")
-    data_loader_seed: Seed = _key(42, "Seed of that shuffle.")
-    loss_agg_mode: LossAggMode = _key("token-mean", "How token losses become one number.")
-    loss_scale_factor: PositiveInt | None = _key(
-        None, "Divisor of seq-mean-token-sum-norm; null for data.max_response_length."
+    use_dynamic_bsz: bool = setting(True, "Size the update's micro-batches by a token limit.")
+    ppo_max_token_len_per_gpu: PositiveInt = setting(16384, "The token limit per micro-batch of the update.")
+    ppo_epochs: PositiveInt = setting(1, "How many times the update goes over each batch.")
+    shuffle: bool = setting(False, "Shuffle which prompts share a mini-batch.")
+    data_loader_seed: Seed = setting(42, "The seed of the mini-batch shuffle.")
+    loss_agg_mode: LossAggMode = setting("token-mean", "How the tokens' losses are aggregated.")
+    loss_scale_factor: PositiveInt | None = setting(
+        None, "The divisor in seq-mean-token-sum-norm; null uses data.max_response_length."
     )
-    ulysses_sequence_parallel_size: PositiveInt = _key(1, "Ranks that split each sequence.")
+    ulysses_sequence_parallel_size: PositiveInt = setting(1, "How many ranks each sequence is split over.")
 
 
-class Actor(Learner):
-    clip_ratio: NonNegativeFloat = _key(0.2, "PPO's clip range.")
-    clip_ratio_low: NonNegativeFloat = _key(0.2, "The clip range below 1.")
-    clip_ratio_high: NonNegativeFloat = _key(0.2, "The clip range above 1.")
-    clip_ratio_c: float = _key(3.0, "The dual clip, for negative advantages.", gt=1)
-    entropy_coeff: float = _key(0.0, "Weight of the entropy bonus.")
-    entropy_checkpointing: bool = _key(False, "Always satisfied: the head is recomputed.")
-    entropy_from_logits_with_chunking: bool = _key(False, "Always satisfied: the head is chunked.")
-    entropy_from_logits_chunk_size: PositiveInt = _key(2048, "Tokens whose logits exist at once.")
-    use_kl_loss: bool = _key(False, "Add the KL to the reference model to the loss.")
-    kl_loss_coef: NonNegativeFloat = _key(0.001, "Weight of the KL in the loss.")
-    kl_loss_type: KlEstimator = _key("low_var_kl", "Estimator of the KL in the loss.")
+class Actor(ActorLoss, Learner):
+    """The policy's update."""
+
+    entropy_checkpointing: bool = setting(False, "No effect, as the logits are always recomputed.")
+    entropy_from_logits_with_chunking: bool = setting(False, "No effect, as logits are always chunked.")
+    entropy_from_logits_chunk_size: PositiveInt = setting(2048, "Tokens per chunk of logits.")
     optim: Optim = Optim()
     fsdp_config: Fsdp = Fsdp()
 
 
 class LogProbPass(Section):
-    log_prob_micro_batch_size_per_gpu: PositiveInt | None = _key(
-        None, "Sequences in a fixed micro-batch of log-probs."
+    """How a forward pass for log-probs is cut into micro-batches."""
+
+    log_prob_micro_batch_size_per_gpu: PositiveInt | None = setting(
+        None, "Sequences per micro-batch of the log-prob pass, without dynamic batching."
     )
-    log_prob_use_dynamic_bsz: bool = _key(True, "Cut the log-prob pass's micro-batches by tokens.")
-    log_prob_max_token_len_per_gpu: PositiveInt = _key(16384, "Tokens in a dynamic micro-batch of log-probs.")
+    log_prob_use_dynamic_bsz: bool = setting(True, "Size the log-prob pass's micro-batches by a token limit.")
+    log_prob_max_token_len_per_gpu: PositiveInt = setting(
+        16384, "The token limit per micro-batch of the log-prob pass."
+    )
 
 
 class Ref(LogProbPass):
-    strategy: Literal["fsdp2"] = _key("fsdp2", "The sharding backend.")
-    ulysses_sequence_parallel_size: PositiveInt = _key(1, "Ranks that split each sequence.")
-    entropy_from_logits_chunk_size: PositiveInt = _key(2048, "Tokens whose logits exist at once.")
+    """The frozen reference model."""
+
+    strategy: Literal["fsdp2"] = setting("fsdp2", "The sharding backend.")
+    ulysses_sequence_parallel_size: PositiveInt = setting(1, "How many ranks each sequence is split over.")
+    entropy_from_logits_chunk_size: PositiveInt = setting(2048, "Tokens per chunk of logits.")
     fsdp_config: Fsdp = Fsdp()
 
 
 class Sampling(Section):
-    do_sample: bool = _key(True, "Sample; false for greedy decoding.")
-    temperature: NonNegativeFloat = _key(1.0, "The sampling temperature.")
-    top_k: int = _key(-1, "Sample among this many tokens; 0 or -1 for all.", ge=-1)
-    top_p: float = _key(1.0, "Sample within this probability mass.", gt=0, le=1)
-    n: PositiveInt = _key(1, "Responses to each prompt.")
+    """How responses are sampled."""
+
+    do_sample: bool = setting(True, "Sample the responses; false decodes greedily.")
+    temperature: NonNegativeFloat = setting(1.0, "The sampling temperature.")
+    top_k: int = setting(-1, "Sample among this many tokens; 0 or -1 for all.", ge=-1)
+    top_p: float = setting(1.0, "Sample within this probability mass.", gt=0, le=1)
+    n: PositiveInt = setting(1, "Responses per prompt.")
 
 
 class ValSampling(Sampling):
-    do_sample: bool = _key(False, "Sample; false for greedy decoding.")
-    temperature: NonNegativeFloat = _key(0.0, "The sampling temperature.")
+    """Sampling for validation, which is greedy by default."""
+
+    do_sample: bool = setting(
+        False, "Sample the responses. If unset, it follows rollout.do_sample at a temperature above 0."
+    )
+    temperature: NonNegativeFloat = setting(0.0, "The sampling temperature.")
 
 
 class EngineKwargs(Section):
-    vllm: dict[str, Any] = _key({}, "Passed to vLLM's engine.")
+    """Arguments that pass through to an engine unchecked."""
+
+    vllm: dict[str, Any] = setting({}, "Extra arguments for vLLM's engine.")
 
 
 class WeightSync(Section):
-    update_weights_bucket_megabytes: PositiveInt = _key(
-        512, "Size of each bucket of weights sent to the engine."
+    """How the actor's weights reach the engine."""
+
+    update_weights_bucket_megabytes: PositiveInt = setting(
+        512, "The size of each bucket of weights that is sent to the engine."
     )
 
 
 class Rollout(Sampling, LogProbPass):
-    name: Literal["vllm", "hf"] = _key("vllm", "The engine: vLLM, or transformers.")
-    seed: Seed = _key(42, "Seed of the sampling.")
-    ignore_eos: bool = _key(False, "Generate to the length limit.")
-    gpu_memory_utilization: float = _key(
-        0.5, "Share of the card for vLLM's weights and KV cache.", gt=0, le=1
+    """The rollout engine, and the pass that recomputes its log-probs."""
+
+    name: EngineName = setting(DEFAULT_ENGINE, "The rollout engine; hf is transformers.")
+    seed: Seed = setting(42, "The seed for sampling.")
+    ignore_eos: bool = setting(False, "Ignore stop tokens, and generate up to the length limit.")
+    gpu_memory_utilization: float = setting(
+        0.5, "The fraction of the GPU's memory for vLLM's weights and KV cache.", gt=0, le=1
     )
-    max_num_batched_tokens: PositiveInt = _key(8192, "Tokens in one step of vLLM.")
-    max_num_seqs: PositiveInt = _key(256, "Sequences that are generated at once.")
-    enforce_eager: bool = _key(False, "Run vLLM without CUDA graphs.")
-    enable_prefix_caching: bool = _key(True, "Let vLLM reuse the KV cache of a shared prompt.")
-    tensor_model_parallel_size: PositiveInt = _key(1, "GPUs that share one vLLM engine.")
-    calculate_log_probs: bool = _key(True, "Log the gap between the engine's and the trainer's log-probs.")
+    max_num_batched_tokens: PositiveInt = setting(8192, "The most tokens in one step of the engine.")
+    max_num_seqs: PositiveInt = setting(256, "The most sequences that are generated at once.")
+    decode_burst: int = setting(
+        16, "Decode steps for each call of vLLM's scheduler; 1 runs vLLM unchanged.", ge=1, le=256
+    )
+    enforce_eager: bool = setting(False, "Run vLLM without CUDA graphs.")
+    enable_prefix_caching: bool = setting(True, "Let vLLM reuse the KV cache of a shared prompt.")
+    tensor_model_parallel_size: PositiveInt = setting(1, "How many GPUs form one vLLM engine.")
+    calculate_log_probs: bool = setting(True, "Log the gap between the engine's and the trainer's log-probs.")
     val_kwargs: ValSampling = ValSampling()
     engine_kwargs: EngineKwargs = EngineKwargs()
     checkpoint_engine: WeightSync = WeightSync()
 
 
 class ActorRolloutRef(Section):
+    """The actor, and the engine and the reference model that start from the same weights."""
+
     model: Model = Model()
     actor: Actor = Actor()
     rollout: Rollout = Rollout()
     ref: Ref = Ref()
-    nccl_timeout: PositiveInt = _key(600, "Seconds that a collective may take.")
+    nccl_timeout: PositiveInt = setting(600, "The timeout of a collective, in seconds.")
 
 
 class Critic(Learner):
-    ppo_max_token_len_per_gpu: PositiveInt = _key(32768, "Tokens in a dynamic micro-batch of the update.")
-    forward_max_token_len_per_gpu: PositiveInt = _key(32768, "Tokens in a dynamic micro-batch of values.")
-    forward_micro_batch_size_per_gpu: PositiveInt | None = _key(
-        None, "Sequences in a fixed micro-batch of values."
+    """The value model and its update."""
+
+    ppo_max_token_len_per_gpu: PositiveInt = setting(32768, "The token limit per micro-batch of the update.")
+    forward_max_token_len_per_gpu: PositiveInt = setting(
+        32768, "The token limit per micro-batch of the value pass."
     )
-    forward_use_dynamic_bsz: bool = _key(True, "Cut the value pass's micro-batches by tokens.")
-    cliprange_value: NonNegativeFloat = _key(0.5, "The value loss's clip range.")
+    forward_micro_batch_size_per_gpu: PositiveInt | None = setting(
+        None, "Sequences per micro-batch of the value pass, without dynamic batching."
+    )
+    forward_use_dynamic_bsz: bool = setting(True, "Size the value pass's micro-batches by a token limit.")
+    cliprange_value: NonNegativeFloat = setting(0.5, "The value loss's clip range.")
     model: Model = Model()
     optim: CriticOptim = CriticOptim()
     fsdp: Fsdp = Fsdp()
 
 
 class RewardFunction(Section):
-    path: Text | None = _key(None, "A Python file that holds the reward function.")
-    name: Text = _key("compute_score", "The function's name in that file.")
-    reward_kwargs: dict[str, Any] = _key({}, "Further keyword arguments of each call.")
+    """The user's own reward function."""
+
+    path: Text | None = setting(None, "A Python file that holds the reward function.")
+    name: Text = setting("compute_score", "The function's name in that file.")
+    reward_kwargs: dict[str, Any] = setting({}, "Extra keyword arguments for each call.")
 
 
 class RewardModel(Section):
-    enable: bool = _key(False, "Score responses with a sequence classifier.")
-    strategy: Literal["fsdp2"] = _key("fsdp2", "The sharding backend.")
-    model_path: Text | None = _key(None, "A preset, hub id or folder.")
-    tokenizer_path: Text | None = _key(None, "Where the tokenizer is, if not with the model.")
-    trust_remote_code: bool = _key(False, "Allow code that comes with the model to run.")
-    max_length: PositiveInt | None = _key(
-        None, "Tokens kept from a text's end; null for prompt + response limits."
+    """A frozen classifier that scores responses."""
+
+    enable: bool = setting(False, "Score responses with a sequence classifier.")
+    strategy: Literal["fsdp2"] = setting("fsdp2", "The sharding backend.")
+    model_path: Text | None = setting(None, "A preset, hub id or folder.")
+    tokenizer_path: Text | None = setting(None, "Where the tokenizer is, if not with the model.")
+    trust_remote_code: bool = setting(False, "Allow code that comes with the model to run.")
+    max_length: PositiveInt | None = setting(
+        None, "How many of a text's last tokens are scored; null uses the prompt plus response limits."
     )
-    use_dynamic_bsz: bool = _key(True, "Cut the scoring pass's micro-batches by tokens.")
-    micro_batch_size_per_gpu: PositiveInt | None = _key(None, "Sequences in a fixed micro-batch of scores.")
-    forward_max_token_len_per_gpu: PositiveInt = _key(32768, "Tokens in a dynamic micro-batch of scores.")
-    ulysses_sequence_parallel_size: PositiveInt = _key(1, "Ranks that split each sequence.")
+    use_dynamic_bsz: bool = setting(True, "Size the scoring pass's micro-batches by a token limit.")
+    micro_batch_size_per_gpu: PositiveInt | None = setting(
+        None, "Sequences per micro-batch of the scoring pass, without dynamic batching."
+    )
+    forward_max_token_len_per_gpu: PositiveInt = setting(
+        32768, "The token limit per micro-batch of the scoring pass."
+    )
+    ulysses_sequence_parallel_size: PositiveInt = setting(1, "How many ranks each sequence is split over.")
     fsdp_config: Fsdp = Fsdp()
 
 
 class Reward(Section):
+    """Where scores come from."""
+
     custom_reward_function: RewardFunction = RewardFunction()
-    timeout: PositiveFloat = _key(300.0, "Seconds that one call of the reward function may take.")
+    reward_manager: RewardManager = RewardManager()
+    reward_kwargs: ManagerSettings = ManagerSettings()
+    timeout: PositiveFloat = setting(300.0, "The timeout of one call of the reward function, in seconds.")
+    max_concurrent_calls: PositiveInt = setting(
+        64, "The most calls of the reward function at once, per rank."
+    )
     reward_model: RewardModel = RewardModel()
 
 
-class KlControl(Section):
-    type: Literal["fixed", "adaptive"] = _key("fixed", "Keep kl_coef fixed, or steer it towards target_kl.")
-    kl_coef: NonNegativeFloat = _key(0.001, "Weight of the KL in the reward.")
-    horizon: PositiveInt = _key(10000, "Sequences over which the adaptive weight moves.")
-    target_kl: PositiveFloat = _key(0.1, "The KL that the adaptive weight aims for.")
-
-
-class Algorithm(Section):
-    adv_estimator: Literal["gae", "grpo"] = _key("gae", "gae is PPO with a critic; grpo builds none.")
-    gamma: Share = _key(1.0, "GAE's discount.")
-    lam: Share = _key(1.0, "GAE's lambda.")
-    norm_adv_by_std_in_grpo: bool = _key(True, "Divide a group's advantages by their deviation.")
-    use_kl_in_reward: bool = _key(False, "Take the KL to the reference model from the reward.")
-    kl_penalty: KlEstimator = _key("kl", "Estimator of the KL in the reward.")
-    kl_ctrl: KlControl = KlControl()
-
-
 class Prometheus(Section):
-    enable: bool = _key(False, "Serve metrics for Prometheus.")
-    host: Text = _key("127.0.0.1", "The address to listen on.")
-    port: int = _key(0, "The port to listen on; 0 for any free one.", ge=0, le=65535)
+    """The endpoint that serves a run's metrics."""
+
+    enable: bool = setting(False, "Serve metrics for Prometheus.")
+    host: Text = setting("127.0.0.1", "The address to listen on.")
+    port: int = setting(0, "The port to listen on; 0 for any free one.", ge=0, le=65535)
 
 
 class Alerts(Section):
-    kl: NonNegativeFloat = _key(0.1, "Warn when the KL is above this.")
-    grad_norm: NonNegativeFloat = _key(1e4, "Warn when a gradient norm is above this.")
-    gpu_utilization: Share = _key(0.85, "Warn when GPU utilisation is below this.")
+    """The thresholds at which a run warns on the console."""
+
+    kl: NonNegativeFloat = setting(0.1, "Warn when the KL is above this.")
+    grad_norm: NonNegativeFloat = setting(1e4, "Warn when a gradient norm is above this.")
+    gpu_utilization: Fraction = setting(0.85, "Warn when GPU utilisation is below this.")
 
 
 class Trainer(Section):
-    device: Literal["cuda", "cpu"] = _key("cuda", "Where the ranks compute.")
-    nnodes: PositiveInt = _key(1, "Machines in the job.")
-    n_gpus_per_node: PositiveInt = _key(1, "Ranks on each machine.")
-    mixed_precision: Literal["bf16", "fp32"] = _key(
-        "bf16", "Compute precision on GPUs. CPUs compute in fp32."
+    """The run as a whole: its devices, its length, its logs and its checkpoints."""
+
+    device: Literal["cuda", "cpu"] = setting("cuda", "The kind of device that the ranks compute on.")
+    nnodes: PositiveInt = setting(1, "The number of nodes.")
+    n_gpus_per_node: PositiveInt = setting(1, "Ranks per node.")
+    mixed_precision: Literal["bf16", "fp32"] = setting(
+        "bf16", "The compute precision on GPUs. CPUs always compute in fp32."
     )
-    seed: Seed = _key(42, "Seed of new weights and of the data order.")
-    total_epochs: PositiveInt = _key(30, "Passes over the data.")
-    total_training_steps: PositiveInt | None = _key(None, "Steps to run; null to go by total_epochs.")
-    critic_warmup: NonNegativeInt = _key(0, "The first step that updates the actor too.")
-    balance_batch: bool = _key(True, "Give the ranks equal token counts.")
-    offload_prefetch: bool = _key(True, "Fetch the next phase's parked weights during this phase.")
-    project_name: Text = _key("tuner", "The project, for loggers and the run's folder.")
-    experiment_name: Text = _key("run", "The run, for loggers and the run's folder.")
-    default_local_dir: Text = _key("checkpoints/tuner/run", "Where checkpoints and metrics.jsonl go.")
-    logger: tuple[Literal["console", "wandb", "tensorboard"], ...] = _key(
-        ("console",), "Where metrics go, beside metrics.jsonl."
+    seed: Seed = setting(42, "The seed of new weights and of the data order.")
+    total_epochs: PositiveInt = setting(30, "The number of epochs over the training data.")
+    total_training_steps: PositiveInt | None = setting(None, "The number of steps; null uses total_epochs.")
+    critic_warmup: NonNegativeInt = setting(0, "Steps before this one update only the critic.")
+    balance_batch: bool = setting(True, "Give the ranks equal token counts.")
+    offload_prefetch: bool = setting(True, "Fetch the next phase's offloaded weights during this phase.")
+    project_name: Text = setting("tuner", "The project's name, for loggers and the run's folder.")
+    experiment_name: Text = setting("run", "The run's name, for loggers and the run's folder.")
+    default_local_dir: Text = setting("checkpoints/tuner/run", "Where checkpoints and metrics.jsonl go.")
+    logger: tuple[Literal["console", "wandb", "tensorboard"], ...] = setting(
+        ("console",), "Where metrics go, in addition to metrics.jsonl."
     )
-    val_before_train: bool = _key(True, "Validate before the first step.")
-    val_only: bool = _key(False, "Validate and stop.")
-    test_freq: int = _key(-1, "Steps between validations; -1 for none in between.", ge=-1)
-    save_freq: int = _key(-1, "Steps between checkpoints; -1 for none in between.", ge=-1)
-    max_actor_ckpt_to_keep: PositiveInt | None = _key(None, "Checkpoints to keep; null for all.")
-    resume_mode: Literal["auto", "disable", "resume_path"] = _key(
-        "auto", "Resume from the last checkpoint, never, or from a path."
+    log_val_generations: int = setting(
+        0, "How many of each validation's responses the loggers show; -1 for all.", ge=-1
     )
-    resume_from_path: Text | None = _key(None, "The checkpoint for resume_mode=resume_path.")
-    max_skipped_updates: PositiveInt = _key(5, "Non-finite gradients in a row that stop the run.")
-    max_oom_restarts: NonNegativeInt = _key(3, "Times to step a knob down after an OOM; 0 for never.")
+    rollout_data_dir: Text | None = setting(None, "A folder for every step's responses and their scores.")
+    validation_data_dir: Text | None = setting(
+        None, "A folder for every validation's responses and their scores."
+    )
+    val_before_train: bool = setting(True, "Validate before the first step.")
+    val_only: bool = setting(False, "Validate and stop.")
+    test_freq: int = setting(-1, "Steps between validations; -1 for none in between.", ge=-1)
+    save_freq: int = setting(-1, "Steps between checkpoints; -1 for none in between.", ge=-1)
+    recovery_save_minutes: NonNegativeFloat = setting(
+        30.0, "Minutes between renewals of the recovery checkpoint; 0 to save it only on a stop or an error."
+    )
+    max_actor_ckpt_to_keep: PositiveInt | None = setting(None, "How many checkpoints to keep; null for all.")
+    resume_mode: Literal["auto", "disable", "resume_path"] = setting(
+        "auto", "Resume from the last checkpoint, start over, or resume from resume_from_path."
+    )
+    resume_from_path: Text | None = setting(None, "The checkpoint for resume_mode=resume_path.")
+    max_skipped_updates: PositiveInt = setting(5, "Stop after this many non-finite gradients in a row.")
+    max_oom_restarts: NonNegativeInt = setting(
+        3, "How often to restart with settings that use less memory after an OOM; 0 for never."
+    )
     prometheus: Prometheus = Prometheus()
     alerts: Alerts = Alerts()
 
 
 class Profiler(Section):
-    tool: Literal["torch", "nsys"] = _key("torch", "Capture with torch.profiler, or for Nsight Systems.")
-    steps: tuple[PositiveInt, ...] = _key((), "The steps to capture.")
-    save_path: Text = _key("outputs/profile", "Where traces go.")
+    """Which steps are profiled, and with what."""
+
+    tool: Literal["torch", "nsys"] = setting("torch", "The profiler: torch.profiler or Nsight Systems.")
+    steps: tuple[PositiveInt, ...] = setting((), "The steps to profile.")
+    save_path: Text = setting("outputs/profile", "Where traces go.")
 
 
 class Config(Section):
     """A whole job. Every value is final: keys that follow others were filled in on loading."""
 
-    format_version: int = _key(FORMAT_VERSION, "The version of this file's format.", ge=1, le=FORMAT_VERSION)
+    format_version: int = setting(
+        FORMAT_VERSION, "The version of this file's format.", ge=1, le=FORMAT_VERSION
+    )
     data: Data = Data()
     actor_rollout_ref: ActorRolloutRef = ActorRolloutRef()
     critic: Critic = Critic()

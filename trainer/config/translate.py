@@ -4,19 +4,32 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.config.keys import ACTOR, DEFAULTS, FIELDS, ROLLOUT, SECTIONS, lineage, nearest_key
+from trainer.config.keys import (
+    ACTOR,
+    DEFAULTS,
+    FIELDS,
+    REWARD_ARGUMENTS,
+    ROLLOUT,
+    SECTIONS,
+    lineage,
+    nearest_key,
+)
+from trainer.config.reward_managers import MANAGER, MANAGER_SETTINGS
+from trainer.config.roles import estimator_spec
 from trainer.config.schema import Config
-from trainer.config.sources import leaves
-from trainer.config.spellings import GLOBAL_SIZES, current_name
+from trainer.config.sources import UNSET, leaves
 from trainer.config.values import check_values, shown
-from trainer.config.verdicts import JUDGED, OTHER_LOGGERS, judged_as, refusal
+from trainer.config.verl.older_forms import Named, restate
+from trainer.config.verl.spellings import GLOBAL_SIZES, current_name
+from trainer.config.verl.verdicts import JUDGED, OTHER_LOGGERS, judged_as, refusal
 
-_UNSET = "???"  # Hydra's mark for a value that has yet to be given
 _MOST_SUGGESTIONS = 40  # finding the nearest key is slow
 
 
 @dataclass
 class Given:
+    """The user's keys, sorted into those that are used, those that are ignored and those that are wrong."""
+
     values: dict[str, Any] = field(default_factory=dict)  # under the schema's keys and GLOBAL_SIZES
     ignored: dict[str, Any] = field(default_factory=dict)  # keys that have no effect here
     faults: dict[str, str] = field(default_factory=dict)  # what is wrong with each bad key
@@ -24,12 +37,13 @@ class Given:
 
 
 def translate(written: Mapping[str, Any], in_file: Set[str]) -> Given:
+    """Give each written key its current name, and check its value."""
     given = Given()
-    for key, (spelt, value) in _by_current_name(written, in_file, given.faults).items():
+    named = _by_current_name(written, in_file, given.faults)
+    restate(named)
+    for key, (spelt, value) in named.items():
         if key in FIELDS or key in GLOBAL_SIZES:
             given.values[key] = value
-        elif key == "defaults" and _only_verls_defaults(value):
-            given.ignored[key] = value
         elif not judged_as(key):
             given.faults[key] = _unknown(spelt, key, suggest=len(given.faults) < _MOST_SUGGESTIONS)
         elif reason := refusal(key, value):
@@ -44,14 +58,13 @@ def translate(written: Mapping[str, Any], in_file: Set[str]) -> Given:
 def disagreements(ignored: Mapping[str, Any], config: Config) -> list[str]:
     """Problems with the keys that can be ignored only while they agree with the job."""
     found = []
-    estimator, batch = config.algorithm.adv_estimator, config.data.train_batch_size
-    if (enable := ignored.get("critic.enable")) not in (None, estimator == "gae"):
+    estimator = config.algorithm.adv_estimator
+    has_critic = estimator_spec(config).needs_critic
+    if (enable := ignored.get("critic.enable")) not in (None, has_critic):
         found.append(
-            f"critic.enable={shown(enable)} contradicts algorithm.adv_estimator={estimator}: "
-            "gae has a critic, and grpo has none."
+            f"critic.enable={shown(enable)} contradicts algorithm.adv_estimator={estimator}, "
+            f"which {'needs a' if has_critic else 'has no'} critic."
         )
-    if (size := ignored.get("data.gen_batch_size")) not in (None, batch):
-        found.append(f"data.gen_batch_size={shown(size)} must equal data.train_batch_size={batch}.")
     length, longest = ignored.get(f"{ROLLOUT}.max_model_len"), config.max_sequence_length
     if length is not None and not (isinstance(length, int | float) and length >= longest):
         found.append(
@@ -61,14 +74,12 @@ def disagreements(ignored: Mapping[str, Any], config: Config) -> list[str]:
     return found
 
 
-def _by_current_name(
-    written: Mapping[str, Any], in_file: Set[str], faults: dict[str, str]
-) -> dict[str, tuple[str, Any]]:
+def _by_current_name(written: Mapping[str, Any], in_file: Set[str], faults: dict[str, str]) -> Named:
     """Each key's spelling and value. The last one wins, but a file's order decides nothing."""
-    found: dict[str, tuple[str, Any]] = {}
+    found: Named = {}
     for spelt, value in (leaf for item in written.items() for leaf in leaves(*item)):
         key = current_name(spelt)
-        if value == _UNSET or (value is None and key != spelt):
+        if value == UNSET or (value is None and (key != spelt or key in SECTIONS)):
             continue
         if key in found and spelt in in_file:
             other, its_value = found[key]
@@ -82,17 +93,13 @@ def _by_current_name(
     return found
 
 
-def _only_verls_defaults(value: Any) -> bool:
-    return isinstance(value, list) and all(item in ("ppo_trainer", "_self_") for item in value)
-
-
 def _unknown(spelt: str, key: str, *, suggest: bool) -> str:
     spelt = shown(spelt, 200)
-    if key == "defaults":
-        return "defaults: a job is one file, and cannot include others. Copy their keys into it."
     if key in SECTIONS:
         example = next(known for known in FIELDS if key in lineage(known))
         return f"{spelt} is a section, not a key. Set a key under it, such as {example}."
+    if key.startswith(f"{MANAGER_SETTINGS}.") and "overlong" not in key:
+        return f"{spelt} is not a setting of this reward manager. The function's go under {REWARD_ARGUMENTS}."
     if key.endswith("ppo_mini_batch_size_per_gpu"):
         role = "critic" if key.startswith("critic.") else ACTOR
         return (
@@ -109,6 +116,9 @@ def _replace_stand_ins(given: Given) -> None:
     if older := [key for key, value in values.items() if key.endswith(".strategy") and value == "fsdp"]:
         values |= dict.fromkeys(older, "fsdp2")
         given.notes.append("strategy=fsdp runs as fsdp2.")
+    if values.get(MANAGER) == "remote":
+        values[MANAGER] = "naive"
+        given.notes.append("The remote reward manager runs as naive, which also scores in other processes.")
     loggers = values.get("trainer.logger")
     loggers = loggers if isinstance(loggers, list) else [loggers]
     if others := [name for name in loggers if name in OTHER_LOGGERS]:

@@ -10,7 +10,9 @@ from trainer.config.keys import DEFAULTS, FIELDS, kind, lineage, nest, nullable
 from trainer.config.schema import Config
 
 #: Keys for which verl takes null to mean the default.
-_NULL_IS_DEFAULT = ("global_profiler.tool", ".lr_warmup_steps", ".min_lr_ratio")
+_NULL_IS_DEFAULT = ("global_profiler.tool", ".lr_warmup_steps", ".min_lr_ratio", ".log_val_generations")
+#: Keys that verl takes to be off when they are empty or false.
+_EMPTY_IS_OFF = ("trainer.rollout_data_dir", "trainer.validation_data_dir", "trainer.resume_from_path")
 
 
 def shown(value: Any, width: int = 80) -> str:
@@ -43,7 +45,7 @@ def _tidy(key: str, value: Any) -> Any:
     wanted = kind(key)
     if value is None and (wanted in (tuple, dict) or key.endswith(_NULL_IS_DEFAULT)):
         return DEFAULTS[key]
-    if value == "None" and nullable(key):
+    if (value == "None" and nullable(key)) or (key in _EMPTY_IS_OFF and str(value).lower() in ("", "false")):
         return None
     if wanted is tuple and not isinstance(value, list | tuple):
         return [value]

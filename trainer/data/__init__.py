@@ -1,1 +1,1 @@
-"""Prompts, rewards, and the batches made of them."""
+"""Reading data files, and turning their rows into tokenized prompts."""

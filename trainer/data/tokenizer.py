@@ -3,39 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainer.config.schema import Model
 from trainer.data.rows import Message
 from trainer.errors import InputError
-from trainer.models.shape import model_folder, source
+from trainer.pretrained import files
+from trainer.pretrained.model_config import local_folder, model_folder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-OTHER_FILES = ("config.json", "*token*", "merges.txt", "*.jinja", "chat_template.json")
-
 
 def load_tokenizer(model: Model) -> PreTrainedTokenizerBase:
     """The model's tokenizer, downloaded if need be."""
-    path = model.tokenizer_path or model.path
-    code = ["*.py"] if model.trust_remote_code else []
-    folder = model_folder(path, [*VOCABULARY_FILES, *OTHER_FILES, *code])
-    if not _has_vocabulary(folder):  # transformers would make up an empty one
+    folder = tokenizer_folder(model, download=True)
+    if folder is None:  # transformers would make up an empty one
         raise InputError(
-            f"The model {path} has no tokenizer: none of {', '.join(VOCABULARY_FILES)} is there. "
-            "Name one with the model's tokenizer_path."
+            f"The model {model.tokenizer_path or model.path} has no tokenizer: none of "
+            f"{', '.join(files.VOCABULARY_FILES)} is there. Name one with the model's tokenizer_path."
         )
     return _open(folder, model)
 
 
 def local_tokenizer(model: Model) -> PreTrainedTokenizerBase | None:
     """The model's tokenizer if it is in a folder or in the hub's cache. Nothing is downloaded."""
-    name = source(model.tokenizer_path or model.path)
-    folder = Path(name) if Path(name).is_dir() else _cached_folder(name)
-    return _open(folder, model) if folder and _has_vocabulary(folder) else None
+    folder = tokenizer_folder(model, download=False)
+    return _open(folder, model) if folder else None
+
+
+def tokenizer_folder(model: Model, *, download: bool) -> Path | None:
+    """The folder of the model's tokenizer, or None if it has none."""
+    find = model_folder if download else local_folder
+    # Without a tokenizer.json, transformers takes the tokenizer's class from config.json.
+    folder = find(model.tokenizer_path or model.path, [files.config_files, files.tokenizer_files])
+    return folder if folder and any((folder / name).is_file() for name in files.VOCABULARY_FILES) else None
 
 
 def render(
@@ -56,28 +60,38 @@ def encode(texts: list[str], tokenizer: PreTrainedTokenizerBase) -> list[list[in
     return tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"] if texts else []
 
 
-def _has_vocabulary(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in VOCABULARY_FILES)
-
-
-def _cached_folder(hub_id: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        file = try_to_load_from_cache(hub_id, "tokenizer_config.json")
-    except ValueError:  # not a hub id
-        return None
-    return Path(file).parent if isinstance(file, str) else None
-
-
 def _open(folder: Path, model: Model) -> PreTrainedTokenizerBase:
     from transformers import AutoTokenizer
 
+    own_code = model.trust_remote_code and "auto_map" in files.optional_fields(
+        folder / files.TOKENIZER_CONFIG
+    )
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+        if (folder / files.TOKENIZER).is_file() and not own_code:
+            tokenizer = _as_stored(folder)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     except Exception as error:  # the tokenizers library raises plain Exception
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"Cannot load the tokenizer in {folder}: {reason}") from error
     if model.custom_chat_template:
         tokenizer.chat_template = model.custom_chat_template
+    return tokenizer
+
+
+def _as_stored(folder: Path) -> PreTrainedTokenizerBase:
+    """The tokenizer that ``tokenizer.json`` describes.
+
+    A model's own tokenizer class would take only the vocabulary from that file, and put its own normalizer,
+    pre-tokenizer and decoder around it. It is asked only for the special tokens that the files leave out.
+    """
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, clean_up_tokenization_spaces=False)
+    if unstated := [role for role in ("bos_token", "eos_token") if role not in tokenizer.init_kwargs]:
+        with suppress(Exception):  # the class may be unable to read this kind of vocabulary
+            labelled = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            for role in unstated:
+                if (token := getattr(labelled, role)) in tokenizer.get_vocab():
+                    setattr(tokenizer, role, token)
     return tokenizer

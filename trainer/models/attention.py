@@ -1,48 +1,23 @@
 """Causal attention over a row of packed sequences, none of which sees another."""
 
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import Self
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from trainer.batching.segments import Segments
+from trainer.models.long_attention import MixedAttention, has_cudnn_attention, split_by_kernel
 from trainer.models.ops import has_fast_kernels
-
-
-@dataclass(frozen=True)
-class Segments:
-    """Runs of consecutive queries, each with its own run of keys, aligned at their ends.
-
-    A response whose prompt is shared has more keys than queries: the prompt's, then its own.
-    """
-
-    query_lengths: list[int]
-    key_lengths: list[int]
-    query_offsets: Tensor
-    key_offsets: Tensor
-    key_index: Tensor | None  # the token behind each key; None when keys and queries are the same tokens
-    flash: bool
-
-    @classmethod
-    def of(cls, queries: list[int], keys: list[int], key_index: Tensor | None, device: torch.device) -> Self:
-        offsets = torch.tensor([[0, *accumulate(queries)], [0, *accumulate(keys)]], dtype=torch.int32)
-        query_offsets, key_offsets = upload(offsets, device)
-        index = None if key_index is None else upload(key_index, device)
-        return cls(queries, keys, query_offsets, key_offsets, index, has_fast_kernels(device))
-
-
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy to the device without waiting for the work that is queued there."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
     """``[tokens, heads, dim]`` in and out; keys and values may have fewer heads."""
     if segments.key_index is not None:
         k, v = k.index_select(0, segments.key_index), v.index_select(0, segments.key_index)
-    if segments.flash and q.dtype == torch.bfloat16:
+    if q.dtype == torch.bfloat16 and has_fast_kernels(q.device):
+        if has_cudnn_attention(q.device, *q.shape[1:], k.shape[1]):
+            runs = split_by_kernel(segments, q.shape[1:].numel())
+            if any(run.padded_to for run in runs):
+                return MixedAttention.apply(q, k, v, runs)
         # The kernel behind torch's varlen_attn, whose wrapper takes grouped heads only from torch 2.12 on.
         offsets = segments.query_offsets, segments.key_offsets
         longest = max(segments.query_lengths), max(segments.key_lengths)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from trainer.data.packing import Pack
-from trainer.models.attention import Segments
-from trainer.models.head import log_probs_and_entropy
+from trainer.batching.packing import Pack
+from trainer.batching.segments import Segments
+from trainer.models.head import log_probs_and_entropy, log_probs_entropy_and_squares
 from trainer.models.ops import PlainOps, project
-from trainer.models.shape import Shape
+from trainer.models.source import ModelSource
 from trainer.parallel.activations import ActivationOffload
+from trainer.specs.families import HeadKind, Shape
 
-HeadKind = Literal["language", "value", "reward"]
 Recompute = Literal["nothing", "cheap", "all"]
 
 
@@ -30,6 +30,7 @@ class Execution:
     offload_activations: bool
     head_chunk: int
     fused_head: bool
+    sum_pi_squared: bool = False  # whether a language head yields this third output
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Context:
 
 
 class Norm(nn.Module):
+    """RMSNorm, which can run together with the projections that follow it."""
+
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width))
@@ -59,6 +62,8 @@ class Norm(nn.Module):
 
 
 class Attention(nn.Module):
+    """Grouped-query attention with rotary positions."""
+
     def __init__(self, shape: Shape, eps: float) -> None:
         super().__init__()
         self.head_dim = shape.head_dim
@@ -82,6 +87,8 @@ class Attention(nn.Module):
 
 
 class Mlp(nn.Module):
+    """The SwiGLU feed-forward layer."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(shape.hidden, shape.intermediate, shape.mlp_bias)
@@ -94,6 +101,8 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
+    """One decoder layer: attention and the MLP, each after a norm and with a residual."""
+
     def __init__(self, shape: Shape, eps: float) -> None:
         super().__init__()
         self.input_layernorm = Norm(shape.hidden, eps)
@@ -116,6 +125,8 @@ class Block(nn.Module):
 
 
 class Body(nn.Module):
+    """The embedding, the layers and the final norm."""
+
     def __init__(self, shape: Shape, eps: float, pad_token: int | None) -> None:
         super().__init__()
         # As in transformers, the pad token's row learns nothing from being read, even where it is real text.
@@ -125,7 +136,8 @@ class Body(nn.Module):
 
     def forward(self, pack: Pack, execution: Execution, rotary: nn.Module) -> Tensor:
         """The final hidden state of each token that predicts a response token."""
-        x = self.embed_tokens(pack.tokens)
+        # An actor can emit a padding id, which is no token, past the end of a critic's smaller table.
+        x = self.embed_tokens(pack.tokens.clamp(max=self.embed_tokens.num_embeddings - 1))
         cos, sin = rotary(x, pack.positions[None])
         context = Context(execution, pack.segments, cos[0], sin[0])
         training = torch.is_grad_enabled()
@@ -139,14 +151,23 @@ class Body(nn.Module):
 
 
 class LanguageHead(nn.Module):
+    """An untied output table. It yields log-probs and entropies without keeping the logits."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(shape.vocab, shape.hidden))
 
     def forward(
         self, hidden: Tensor, labels: Tensor, temperature: float, how: Execution
-    ) -> tuple[Tensor, Tensor]:
-        return log_probs_and_entropy(hidden, self.weight, labels, temperature, how.head_chunk, how.fused_head)
+    ) -> tuple[Tensor, ...]:
+        return _language_outputs(hidden, self.weight, labels, temperature, how)
+
+
+def _language_outputs(
+    hidden: Tensor, table: Tensor, labels: Tensor, temperature: float, how: Execution
+) -> tuple[Tensor, ...]:
+    head = log_probs_entropy_and_squares if how.sum_pi_squared else log_probs_and_entropy
+    return head(hidden, table, labels, temperature, how.head_chunk, how.fused_head)
 
 
 class Decoder(nn.Module):
@@ -167,5 +188,8 @@ class Decoder(nn.Module):
             return (values if self.score.bias is None else values + self.score.bias.float(),)
         if self.lm_head is not None:
             return self.lm_head(hidden, pack.labels, temperature, how)
-        table = self.model.embed_tokens.weight
-        return log_probs_and_entropy(hidden, table, pack.labels, temperature, how.head_chunk, how.fused_head)
+        return _language_outputs(hidden, self.model.embed_tokens.weight, pack.labels, temperature, how)
+
+
+def build_decoder(source: ModelSource, head: HeadKind) -> Decoder:
+    return Decoder(source.shape, source.config.rms_norm_eps, head, source.config.pad_token_id)

@@ -17,6 +17,8 @@ class Softmax(Protocol):
 
 
 class PlainSoftmax:
+    """The head's softmax and its gradient in plain torch, for any device."""
+
     def statistics(self, logits: Tensor, labels: Tensor, scale: float) -> Tensor:
         scaled = _widened(logits).mul_(scale)
         normaliser = scaled.logsumexp(dim=-1)
@@ -77,3 +79,16 @@ def log_probs_and_entropy(
 
         softmax = TritonSoftmax()
     return _Head.apply(hidden, weight, labels, 1 / temperature, chunk, softmax)
+
+
+def log_probs_entropy_and_squares(
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, chunk: int, fused: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As ``log_probs_and_entropy``, and the sum of the squared probabilities over the vocabulary.
+
+    At half the temperature, a token's probability is its square over that sum. A second run of the head
+    therefore gives the sum, with no more memory than the first.
+    """
+    log_probs, entropy = log_probs_and_entropy(hidden, weight, labels, temperature, chunk, fused)
+    sharpened, _ = log_probs_and_entropy(hidden, weight, labels, temperature / 2, chunk, fused)
+    return log_probs, entropy, (2 * log_probs - sharpened).exp()

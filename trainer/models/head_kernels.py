@@ -62,6 +62,8 @@ def _gradient(
 
 
 class TritonSoftmax:
+    """The head's softmax and its gradient in Triton, with no tensor beside the logits."""
+
     def statistics(self, logits: Tensor, labels: Tensor, scale: float) -> Tensor:
         rows, vocab = logits.shape
         stats = logits.new_empty((rows, 3), dtype=torch.float32)

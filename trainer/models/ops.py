@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -51,8 +52,9 @@ class LigerOps(PlainOps):
         return q.transpose(1, 2).squeeze(0), k.transpose(1, 2).squeeze(0)
 
 
+@cache
 def has_fast_kernels(device: torch.device, package: str = "torch") -> bool:
-    """Whether this is an Ampere card or newer, with ``package`` installed."""
+    """Whether this is an Ampere GPU or newer, with ``package`` installed."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
         return False
     return importlib.util.find_spec(package) is not None

@@ -1,5 +1,6 @@
 """Where a model comes from, checked before anything is built."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,33 +11,33 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from trainer.config.schema import Model
 from trainer.errors import InputError
-from trainer.models.shape import Shape, model_fields, model_folder, read_fields, shape_of
+from trainer.models.description import Description
 from trainer.models.weights import WeightFiles
-
-CAUSAL_CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+from trainer.pretrained.model_config import model_fields
+from trainer.specs.families import FAMILIES, Shape, shape_of
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model's config and its weight files, from which a rank builds its shards."""
+
     config: PreTrainedConfig
     shape: Shape
     files: WeightFiles | None  # none: random weights
-    generation: dict[str, Any]  # its generation_config.json
+    description: Description
 
     @classmethod
     def open(cls, model: Model, *, random_weights: bool) -> Self:
         fields = model_fields(model, use_preset=random_weights)
         shape = shape_of(fields)
         config = _causal_config(model, fields, shape)
-        if random_weights:
-            return cls(config, shape, None, {})
-        files = WeightFiles(model.path, tied=shape.tied)
-        generation = model_folder(model.path, ["*.json"]) / "generation_config.json"
-        return cls(config, shape, files, read_fields(generation) if generation.exists() else {})
+        files = None if random_weights else WeightFiles(model.path, tied=shape.tied)
+        return cls(config, shape, files, Description.read(model, fields, random_weights=random_weights))
 
     @property
     def end_tokens(self) -> set[int]:
-        stated = (self.generation.get("eos_token_id"), getattr(self.config, "eos_token_id", None))
+        """The tokens that end a response, by the model's config and its generation config."""
+        stated = (self.description.generation.get("eos_token_id"), getattr(self.config, "eos_token_id", None))
         return {
             token
             for ids in stated
@@ -50,9 +51,10 @@ class ModelSource:
 
 
 def _causal_config(model: Model, fields: dict[str, Any], shape: Shape) -> PreTrainedConfig:
-    """What the engines are built from, and the exported actor is described by."""
-    fields = fields | {
-        "architectures": [CAUSAL_CLASSES[fields["model_type"]]],
+    """What the engines are built from."""
+    fields = copy.deepcopy(fields)  # transformers fills in the rotary settings that it is given
+    fields |= {
+        "architectures": [FAMILIES[fields["model_type"]].causal_class],
         "head_dim": shape.head_dim,
         "num_key_value_heads": shape.kv_heads,
     }

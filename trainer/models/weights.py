@@ -1,9 +1,11 @@
 """Filling a sharded model: each rank reads, or draws, only the rows that it holds."""
 
-import json
+import pickle
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from trainer.errors import InputError
-from trainer.models.shape import model_folder
 from trainer.parallel.sharding import first_row, local
+from trainer.pretrained.files import WEIGHT_FILES, names_in, weight_files
+from trainer.pretrained.model_config import model_folder
 
 #: Random weights come in blocks of rows, each with its own seed, so that no layout changes them.
 BLOCK_ROWS = 1024
@@ -22,22 +25,21 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class WeightFiles:
-    """A model's safetensors files."""
+    """A model's weights, in safetensors files or in those of ``torch.save``."""
 
     def __init__(self, path: str, *, tied: bool) -> None:
         self.path = path
-        folder = model_folder(path, ["model*.safetensors", "*.json"])
-        index = folder / "model.safetensors.index.json"
+        folder = model_folder(path, [weight_files])
+        names = weight_files(folder, names_in(folder))
+        if not names:
+            raise InputError(f"The model {path} has no weights: none of {', '.join(WEIGHT_FILES)} is there.")
         self._files: dict[str, Path] = {}
-        file = index
-        try:
-            names = json.loads(index.read_text())["weight_map"].values() if index.exists() else None
-            for name in sorted(set(names or ["model.safetensors"])):
-                file = folder / name
-                with safe_open(file, "pt") as opened:
-                    self._files |= dict.fromkeys(opened.keys(), file)
-        except (OSError, ValueError, KeyError, SafetensorError) as error:
-            raise InputError(f"Cannot read the weights of {path} (safetensors) in {file}: {error}") from error
+        for file in (folder / name for name in sorted(names) if not name.endswith(".json")):
+            try:
+                with _mapped(file) as tensors:
+                    self._files |= dict.fromkeys(tensors, file)
+            except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+                raise InputError(f"Cannot read the weights of {path} in {file}: {error}") from error
         # Each parameter's stored name. A bare decoder's lack the prefix, and a tied table has either name.
         prefix = "model." if "embed_tokens.weight" in self._files else ""
         self._names = {name: name for name in self._files} | {prefix + name: name for name in self._files}
@@ -60,15 +62,17 @@ class WeightFiles:
 
     def fingerprint(self) -> str:
         """A checksum of the first row of every tensor, which tells two models of one shape apart."""
-        checksum = 0
-        for name, file in sorted(self._files.items()):
-            with safe_open(file, "pt") as opened:
-                stored = opened.get_slice(name)
-                if stored.get_shape():
-                    checksum = zlib.crc32(stored[:1].float().numpy().tobytes(), checksum)
+        first_rows = {}
+        for file in set(self._files.values()):
+            with _mapped(file) as tensors:
+                for name, stored in tensors.items():
+                    if self._files[name] == file and stored.get_shape():
+                        first_rows[name] = stored[:1].float().numpy().tobytes()
+        checksum = zlib.crc32(b"".join(first_rows[name] for name in sorted(first_rows)))
         return f"{checksum:08x}"
 
     def rows(self, name: str, shape: torch.Size, start: int, count: int) -> Tensor:
+        """Read ``count`` rows of a tensor, which must have this shape."""
         if name not in self:
             raise InputError(f"The weights of {self.path} lack {name}.")
         with self._open(name) as stored:
@@ -81,8 +85,40 @@ class WeightFiles:
     @contextmanager
     def _open(self, name: str) -> Iterator[Any]:
         stored = self._names[name]
-        with safe_open(self._files[stored], "pt") as opened:
-            yield opened.get_slice(stored)
+        with _mapped(self._files[stored]) as tensors:
+            yield tensors[stored]
+
+
+@dataclass(frozen=True)
+class _MappedTensor:
+    """A tensor of ``torch.load`` with the interface of a safetensors slice."""
+
+    tensor: Tensor
+
+    def get_shape(self) -> list[int]:
+        return list(self.tensor.shape)
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        return self.tensor[rows].detach()
+
+
+@contextmanager
+def _mapped(file: Path) -> Iterator[dict[str, Any]]:
+    """A file's tensors by name. Only the rows that are used are read, and only while they are in use."""
+    if file.suffix == ".safetensors":
+        with safe_open(file, "pt") as opened:
+            yield {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+        return
+    with file.open("rb") as stream:
+        if not zipfile.is_zipfile(stream):
+            raise ValueError("it is cut short, or not in the format of torch.save since torch 1.6.")
+    try:
+        stored = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        raise ValueError("it holds other objects than tensors, and loading those could run code.") from error
+    if not (isinstance(stored, dict) and all(isinstance(each, Tensor) for each in stored.values())):
+        raise ValueError("it is not a mapping from names to tensors.")
+    yield {name: _MappedTensor(tensor) for name, tensor in stored.items()}
 
 
 @torch.no_grad()
@@ -93,7 +129,7 @@ def fill(
     new_head: bool,
     seed: int,
     device: torch.device,
-    beat: Callable[[], None],
+    heartbeat: Callable[[], None],
 ) -> None:
     """Load ``files``, or draw everything without them. With ``new_head``, a missing scalar head is drawn."""
     for name, parameter in model.named_parameters():
@@ -103,7 +139,7 @@ def fill(
             _draw(name, shard, start, seed, torch.device("cpu") if is_head else device)
         else:
             shard.copy_(files.rows(name, parameter.shape, start, len(shard)).reshape(shard.shape))
-        beat()
+        heartbeat()
 
 
 def _draw(name: str, shard: Tensor, start: int, seed: int, device: torch.device) -> None:

@@ -60,7 +60,7 @@ def _unpack(saved: _Saved) -> Tensor:
 
 
 class ActivationOffload:
-    """For one forward pass and its backward."""
+    """Offloads the saved activations of one forward pass, and fetches them for its backward pass."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class EmulatedWorld(World):
+    """Rank 0 of a job, running alone. Its peers are taken to hold the same values as it does."""
+
     emulated = True
 
     def __init__(self, device: torch.device, timeout: timedelta, size: int) -> None:
@@ -70,6 +72,8 @@ class _Collective:
 
 
 class MirrorAllGather(_Collective):
+    """FSDP2's all-gather under emulation: every peer's shard is a copy of this rank's."""
+
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any
     ) -> None:
@@ -79,6 +83,8 @@ class MirrorAllGather(_Collective):
 
 
 class MirrorReduceScatter(_Collective):
+    """FSDP2's reduce-scatter under emulation, which leaves this rank's own gradient."""
+
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any
     ) -> None:

@@ -18,10 +18,13 @@ def total_norm(grads: list[Tensor]) -> Tensor:
 
 
 class ShardedAdamW:
-    """Its state exists from the start: a job that has no room for it fails at once, not at its first step."""
+    """AdamW over this rank's shards.
+
+    Its state exists from the start, so a job that has no room for it fails at once, not at its first step.
+    """
 
     def __init__(self, model: nn.Module, world: World, replicas: int) -> None:
-        self._parameters = dict(model.named_parameters())
+        self._parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
         self._world, self._replicas = world, replicas
         self.moments = {
             f"{name}.{kind}": torch.zeros_like(parameter.detach())
@@ -37,6 +40,7 @@ class ShardedAdamW:
 
     @torch.no_grad()
     def step(self, settings: Optim, lr: float, norm: float) -> None:
+        """Clip the gradient, whose global norm is ``norm``, and update the weights."""
         held = {name: p for name, p in self._parameters.items() if p.grad is not None and local(p).numel()}
         device = local(next(iter(self._parameters.values()))).device
         shrink = max(1.0, (norm + 1e-6) / settings.clip_grad)

@@ -1,9 +1,9 @@
 """FSDP2 over a decoder, and the way back from its shards to whole tensors."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,26 +20,23 @@ from trainer.config.schema import Fsdp
 from trainer.parallel.emulation import MirrorAllGather, MirrorReduceScatter
 from trainer.parallel.world import World
 
-if TYPE_CHECKING:
-    from trainer.models.decoder import Decoder
-
 
 def shard_count(settings: Fsdp, world: World) -> int:
     return settings.fsdp_size if 0 < settings.fsdp_size < world.size else world.size
 
 
-def shard(model: "Decoder", settings: Fsdp, world: World, dtype: torch.dtype) -> list[FSDPModule]:
+def shard(
+    model: nn.Module, unit_names: Sequence[str], settings: Fsdp, world: World, dtype: torch.dtype
+) -> list[FSDPModule]:
     """Shard a model on the meta device. Returns its units in the order that they run, the root first."""
     pinned = world.device.type == "cuda"
     options: dict[str, Any] = {
-        "mesh": world.mesh(shard_count(settings, world)),
+        # FSDP2 adds offloaded gradients up on the GPU only if the mesh has replicas, and one is enough.
+        "mesh": world.mesh(shard_count(settings, world), with_outer=settings.offload_policy),
         "mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(pin_memory=pinned) if settings.offload_policy else OffloadPolicy(),
     }
-    tied = model.lm_head is None and model.score is None  # then the table stays with the root, used twice
-    modules: list[nn.Module] = [*([] if tied else [model.model.embed_tokens]), *model.model.layers]
-    if model.lm_head is not None:
-        modules.append(model.lm_head)
+    modules = [model.get_submodule(name) for name in unit_names]
     for module in modules:
         fully_shard(module, reshard_after_forward=True, **options)
     fully_shard(model, reshard_after_forward=False, **options)

@@ -1,4 +1,4 @@
-"""Copies between the card and the host, on a stream of their own so that they overlap compute."""
+"""Copies between the GPU and the host, on a stream of their own so that they overlap compute."""
 
 import weakref
 from collections.abc import Iterable

@@ -15,10 +15,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from trainer.system.network import route_to
+
 T = TypeVar("T")
 
 
 class World:
+    """This rank's view of all the job's ranks, with the collectives that a step needs."""
+
     emulated = False
 
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
@@ -28,15 +32,18 @@ class World:
         self.host_group = dist.new_group(backend="gloo", timeout=timeout)
         #: Running total of the time spent in this class's exchanges.
         self.waited = 0.0
-        self._meshes: dict[int, DeviceMesh] = {}
+        self._meshes: dict[tuple[int, ...], DeviceMesh] = {}
 
-    def mesh(self, inner: int) -> DeviceMesh:
-        """Groups of ``inner`` neighbouring ranks, along the last dimension. All ranks must ask together."""
-        if inner not in self._meshes:
-            shape = (inner,) if inner == self.size else (self.size // inner, inner)
+    def mesh(self, inner: int, *, with_outer: bool = False) -> DeviceMesh:
+        """Groups of ``inner`` neighbouring ranks, along the last dimension. All ranks must ask together.
+
+        A single group has no outer dimension, unless ``with_outer`` asks for one.
+        """
+        shape = (self.size // inner, inner) if with_outer or inner < self.size else (inner,)
+        if shape not in self._meshes:
             names = ("outer", "inner")[-len(shape) :]
-            self._meshes[inner] = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
-        return self._meshes[inner]
+            self._meshes[shape] = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
+        return self._meshes[shape]
 
     def group(self, inner: int) -> dist.ProcessGroup:
         return self.mesh(inner).get_group("inner")
@@ -117,13 +124,29 @@ class World:
         self.waited += time.perf_counter() - start
 
 
-def start_process_group(device: torch.device, timeout: timedelta) -> None:
-    """Meet the other ranks: through a launcher's file, through torchrun, or not at all."""
+def start_process_group(device: torch.device, timeout: timedelta, nodes: int = 1) -> None:
+    """Meet the other ranks: through a launcher's file, at ``MASTER_ADDR``, or not at all."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     store: dist.Store | None = None
     if file := os.environ.get("TRAINER_STORE"):
         store = dist.FileStore(file, size)
     elif size == 1:
         store = dist.HashStore()
+    elif nodes > 1:
+        store = dist.PrefixStore("trainer", next(dist.rendezvous("env://", rank, size, timeout=timeout))[0])
+        _choose_interface(store, on_master=rank < size // nodes, last=rank == size - 1)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def _choose_interface(store: dist.Store, *, on_master: bool, last: bool) -> None:
+    """Point gloo and vLLM at the interface that routes to the master, unless the user has chosen one.
+
+    gloo would go by the host's name, which Debian resolves to a loopback address. For the same reason, the
+    master's own ranks take the route to the last rank. NCCL avoids loopback by itself.
+    """
+    address, interface = route_to(store.get("last").decode() if on_master else os.environ["MASTER_ADDR"])
+    if last:
+        store.set("last", address)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    os.environ.setdefault("VLLM_HOST_IP", address)

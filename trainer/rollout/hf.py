@@ -9,19 +9,25 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from trainer.config.schema import Rollout, Sampling
+from trainer.config.schema import Config, Rollout, Sampling
 from trainer.models.source import ModelSource
-from trainer.rollout.engine import Request, Response
-from trainer.rollout.settings import is_greedy, temperature_of
+from trainer.parallel.world import World
+from trainer.rollout.engine import Engine, GenerationRequest, Response
+from trainer.rollout.settings import is_greedy, temperature_of, wants_cut_log_probs
 
 
-class TransformersEngine:
-    """Each request has its own random numbers, so no batching and no layout changes its response."""
+class TransformersEngine(Engine):
+    """Generates with transformers' own model.
 
-    ranks = 1
+    Each request has its own random numbers, so no batching and no layout changes its response.
+    """
 
-    def __init__(self, source: ModelSource, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, config: Config, source: ModelSource, world: World, dtype: torch.dtype, gpu_fraction: float
+    ) -> None:
+        device = world.device
         self._device, self._tied = device, source.shape.tied
+        self._after_cut = wants_cut_log_probs(config)
         with torch.device("meta"):
             self._model = AutoModelForCausalLM.from_config(copy.deepcopy(source.config), dtype=dtype).eval()
         self._model.model.rotary_emb = source.rotary(device)
@@ -40,26 +46,35 @@ class TransformersEngine:
         self._model.load_state_dict(self._asleep, assign=True)
 
     def generate(
-        self, requests: Sequence[Request], sampling: Sampling, settings: Rollout, beat: Callable[[], None]
+        self,
+        requests: Sequence[GenerationRequest],
+        sampling: Sampling,
+        settings: Rollout,
+        heartbeat: Callable[[], None],
     ) -> list[Response]:
         order = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
         responses: dict[int, Response] = {}
         for start in range(0, len(order), settings.max_num_seqs):
             chosen = order[start : start + settings.max_num_seqs]
-            decoded = self._decode([requests[index] for index in chosen], sampling, settings, beat)
+            decoded = self._decode([requests[index] for index in chosen], sampling, settings, heartbeat)
             responses |= zip(chosen, decoded, strict=True)
         return [responses[index] for index in range(len(requests))]
 
     @torch.no_grad()
     def _decode(
-        self, requests: list[Request], sampling: Sampling, settings: Rollout, beat: Callable[[], None]
+        self,
+        requests: list[GenerationRequest],
+        sampling: Sampling,
+        settings: Rollout,
+        heartbeat: Callable[[], None],
     ) -> list[Response]:
+        """Generate responses to these requests together, dropping each from the batch as it ends."""
         prompts, mask = self._left_padded(requests)
         cache = DynamicCache()
         chunk = max(1, settings.max_num_batched_tokens // len(requests))
         for start in range(0, prompts.shape[1], chunk):
             logits = self._advance(prompts[:, start : start + chunk], mask[:, : start + chunk], cache)
-            beat()
+            heartbeat()
 
         sources = [np.random.default_rng(request.seed) for request in requests]
         tokens: list[list[int]] = [[] for _ in requests]
@@ -67,7 +82,7 @@ class TransformersEngine:
         running = list(range(len(requests)))
         while True:
             draws = torch.tensor([sources[index].random() for index in running], device=self._device)
-            picked, scores = _sample(logits, draws, sampling)
+            picked, scores = _sample(logits, draws, sampling, self._after_cut)
             for index, token, score in zip(running, picked.tolist(), scores.tolist(), strict=True):
                 tokens[index].append(token)
                 log_probs[index].append(score)
@@ -81,9 +96,9 @@ class TransformersEngine:
                 running, picked, mask = [running[row] for row in going], picked[kept], mask[kept]
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
             logits = self._advance(picked[:, None], mask, cache)
-            beat()
+            heartbeat()
 
-    def _left_padded(self, requests: list[Request]) -> tuple[Tensor, Tensor]:
+    def _left_padded(self, requests: list[GenerationRequest]) -> tuple[Tensor, Tensor]:
         longest = max(len(request.prompt) for request in requests)
         padded = np.stack(
             [np.pad(r.prompt, (longest - len(r.prompt), 0), constant_values=-1) for r in requests]
@@ -98,12 +113,12 @@ class TransformersEngine:
         return output.logits[:, -1].float()
 
 
-def _ended(request: Request, tokens: list[int]) -> bool:
+def _ended(request: GenerationRequest, tokens: list[int]) -> bool:
     return tokens[-1] in request.stop_tokens or len(tokens) >= request.max_tokens
 
 
-def _sample(logits: Tensor, draws: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """A token for each row, by inverting the distribution at ``draws``, and its log-prob before any cut."""
+def _sample(logits: Tensor, draws: Tensor, sampling: Sampling, after_cut: bool) -> tuple[Tensor, Tensor]:
+    """A token for each row, by inverting the distribution at ``draws``, and its log-prob."""
     log_probs = (logits / temperature_of(sampling)).log_softmax(dim=-1)
     if is_greedy(sampling):
         picked = log_probs.argmax(dim=-1, keepdim=True)
@@ -112,6 +127,8 @@ def _sample(logits: Tensor, draws: Tensor, sampling: Sampling) -> tuple[Tensor, 
         # Drawing from (0, 1] never lands on a token of no weight.
         target = (1 - draws[:, None]).clamp(min=1e-12) * cumulative[:, -1:]
         picked = torch.searchsorted(cumulative, target).clamp(max=logits.shape[1] - 1)
+        if after_cut:
+            log_probs -= cumulative[:, -1:].log()
     return picked.squeeze(1), log_probs.gather(1, picked).squeeze(1)
 
 

@@ -1,8 +1,13 @@
-"""What an engine is built with. Imports no GPU library."""
+"""What an engine is built with, and whether it is installed. Imports no GPU library."""
 
 import json
+from importlib.util import find_spec
 
+from trainer.config.keys import ROLLOUT
+from trainer.config.roles import engine_spec
 from trainer.config.schema import Config, Sampling
+from trainer.errors import InputError
+from trainer.specs.engines import FALLBACK_ENGINE
 
 
 def temperature_of(sampling: Sampling) -> float:
@@ -14,18 +19,33 @@ def is_greedy(sampling: Sampling) -> bool:
     return not sampling.do_sample or sampling.temperature == 0
 
 
-def engine_settings(config: Config) -> tuple[object, ...]:
-    """The knobs that only a new process can change: vLLM does not give its weights back when destroyed."""
+def wants_cut_log_probs(config: Config) -> bool:
+    """Whether the engine's log-probs must be those after the cut by ``top_k`` and ``top_p``.
+
+    Rollout correction needs the distribution that was really sampled. Otherwise they are only compared with
+    the trainer's, which have no cut.
+    """
     rollout = config.actor_rollout_ref.rollout
-    if rollout.name == "hf":
-        return (rollout.name,)
-    return (
-        rollout.name,
-        rollout.gpu_memory_utilization,
-        rollout.max_num_batched_tokens,
-        rollout.max_num_seqs,
-        rollout.enforce_eager,
-        rollout.enable_prefix_caching,
-        rollout.tensor_model_parallel_size,
-        json.dumps(rollout.engine_kwargs.vllm, sort_keys=True),
-    )
+    return config.algorithm.rollout_correction.enabled and (rollout.top_k > 0 or rollout.top_p < 1)
+
+
+def engine_settings(config: Config) -> tuple[str, ...]:
+    """The engine and those of its settings that only a new process can change, in a form that compares."""
+    names = ("name", *engine_spec(config).restart_keys)
+    return tuple(json.dumps(config.value(f"{ROLLOUT}.{name}"), sort_keys=True) for name in names)
+
+
+def engine_is_installed(config: Config) -> bool:
+    package = engine_spec(config).package
+    return package is None or bool(find_spec(package))
+
+
+def require_engine(config: Config) -> None:
+    """Raise an ``InputError`` that names the extra to install if the job's engine is missing."""
+    if not engine_is_installed(config):
+        engine = engine_spec(config)
+        raise InputError(
+            f"{ROLLOUT}.name is {config.actor_rollout_ref.rollout.name}, and {engine.title} is not "
+            f"installed. Install the {engine.package} extra, with pip install '.[{engine.package}]' in "
+            f"tuner's folder, or set rollout.name={FALLBACK_ENGINE} for the slower transformers engine."
+        )

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import gc
 import importlib
-import random
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -12,35 +11,58 @@ from typing import Any
 
 import numpy as np
 import torch
+import vllm
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
+from trainer.config.keys import ENGINE_ARGUMENTS
 from trainer.config.schema import Config, Rollout, Sampling
+from trainer.config.secrets import resolved_arguments
 from trainer.errors import InputError, RunError
 from trainer.models.source import ModelSource
 from trainer.parallel.world import World
-from trainer.rollout.engine import Request, Response
-from trainer.rollout.settings import is_greedy, temperature_of
+from trainer.rollout.engine import Engine, GenerationRequest, Response
+from trainer.rollout.settings import is_greedy, temperature_of, wants_cut_log_probs
+from trainer.rollout.vllm_decoding import burst_arguments, graph_sizes
+
+#: Features that some versions of vLLM have and switch on.
+_SWITCHED_OFF = {
+    "enable_extensible_kv_cache",  # it would cap torch's allocator for the trainer too
+    "enable_flashinfer_autotune",  # it tunes quantised and expert kernels, with collectives over all ranks
+}
 
 
-class VllmEngine:
+class VllmEngine(Engine):
+    """Runs vLLM in this process, and hands it the actor's weights in GPU memory."""
+
     def __init__(
-        self, config: Config, source: ModelSource, world: World, dtype: torch.dtype, card_share: float
+        self, config: Config, source: ModelSource, world: World, dtype: torch.dtype, gpu_fraction: float
     ) -> None:
-        """``card_share`` is the target card's size over the real one's."""
         self.ranks = config.actor_rollout_ref.rollout.tensor_model_parallel_size
         if self.ranks > 1 and world.emulated:
             raise InputError("--emulate needs actor_rollout_ref.rollout.tensor_model_parallel_size=1.")
         self._on_gpu = world.device.type == "cuda"  # the CPU build cannot sleep
         self._requests = 0
+        arguments = _arguments(config, world, dtype, gpu_fraction)
+        steps = config.actor_rollout_ref.rollout.decode_burst
+        bursts = burst_arguments(steps, vllm.__version__, arguments, source.config)
+        self._in_bursts = bool(bursts)
         with tempfile.TemporaryDirectory() as folder:
             copy.deepcopy(source.config).save_pretrained(folder)
-            self.llm = LLM(folder, **_arguments(config, source, world, dtype, card_share))
+            self.llm = LLM(folder, **arguments, **bursts)
         # Every sleep runs the garbage collector, which need not walk the libraries' objects each time.
         gc.collect()
         gc.freeze()
         self.sleep()
+
+    @staticmethod
+    def preload() -> None:
+        """Import what starting an engine would, without touching the GPU."""
+        for module in ("v1.worker.gpu_worker", "v1.worker.gpu_model_runner", "model_executor.models.qwen2"):
+            with suppress(ImportError):
+                importlib.import_module(f"vllm.{module}")
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         if not self._on_gpu:  # there the weights are repacked after loading
@@ -51,26 +73,35 @@ class VllmEngine:
         self.llm.apply_model(lambda model: _load_all(model, weights))
 
     def generate(
-        self, requests: Sequence[Request], sampling: Sampling, settings: Rollout, beat: Callable[[], None]
+        self,
+        requests: Sequence[GenerationRequest],
+        sampling: Sampling,
+        settings: Rollout,
+        heartbeat: Callable[[], None],
     ) -> list[Response]:
         engine = self.llm.llm_engine
         if self._on_gpu and engine.is_sleeping():
             torch.cuda.empty_cache()
             self.llm.wake_up(tags=["kv_cache"])
-        if requests:
-            _seed_everything(requests[0].seed)  # a seed for each request would slow the sampler
+        if requests and not self._on_gpu:
+            # The CPU build crashes on a seeded request whose prompt is prefilled in chunks. So its requests
+            # draw from the global generator, which gets a new seed for every batch of every engine.
+            torch.manual_seed(requests[0].seed)
         names = [str(self._requests + index) for index in range(len(requests))]
         self._requests += len(requests)
+        inner_names = []  # vLLM adds a suffix of its own
         for name, request in zip(names, requests, strict=True):
             prompt = {"type": "token", "prompt_token_ids": request.prompt.tolist()}
-            engine.add_request(
-                name, prompt, sampling_parameters(request, sampling, settings.calculate_log_probs)
-            )
-        responses: dict[str, Response] = {}
+            parameters = sampling_parameters(request, sampling, settings.calculate_log_probs, self._on_gpu)
+            inner_names.append(engine.add_request(name, prompt, parameters))
+        outputs: dict[str, Any] = {}
         while engine.has_unfinished_requests():
-            responses |= {out.request_id: _response(out.outputs[0]) for out in engine.step() if out.finished}
-            beat()
-        return [responses[name] for name in names]
+            outputs |= {out.request_id: out.outputs[0] for out in engine.step() if out.finished}
+            heartbeat()
+        kept = self.llm.collective_rpc("take_log_probs")[0] if self._in_bursts else {}
+        return [
+            _response(outputs[name], kept.get(inner)) for name, inner in zip(names, inner_names, strict=True)
+        ]
 
     def sleep(self) -> None:
         if self._on_gpu:
@@ -79,22 +110,10 @@ class VllmEngine:
             self.llm.reset_prefix_cache()
 
 
-def preload() -> None:
-    """Import what starting an engine would, without touching the card."""
-    for module in ("v1.worker.gpu_worker", "v1.worker.gpu_model_runner", "model_executor.models.qwen2"):
-        with suppress(ImportError):
-            importlib.import_module(f"vllm.{module}")
-
-
-def _arguments(
-    config: Config, source: ModelSource, world: World, dtype: torch.dtype, card_share: float
-) -> dict[str, Any]:
+def _arguments(config: Config, world: World, dtype: torch.dtype, gpu_fraction: float) -> dict[str, Any]:
+    """The arguments that vLLM is built with. The job's ``engine_kwargs`` win over ours."""
     rollout, on_gpu = config.actor_rollout_ref.rollout, world.device.type == "cuda"
-    if config.max_sequence_length > source.config.max_position_embeddings:
-        raise InputError(
-            f"data.max_prompt_length + data.max_response_length is {config.max_sequence_length}, more than "
-            f"the model's max_position_embeddings of {source.config.max_position_embeddings}."
-        )
+    processed = temperature_of(rollout) != 1 or wants_cut_log_probs(config)
     arguments: dict[str, Any] = {
         "dtype": dtype,
         "load_format": "dummy",
@@ -106,22 +125,26 @@ def _arguments(
         "tensor_parallel_size": rollout.tensor_model_parallel_size,
         "disable_custom_all_reduce": True,  # it cannot share expandable segments
         "enable_sleep_mode": on_gpu,
-        "gpu_memory_utilization": rollout.gpu_memory_utilization * card_share,
+        "gpu_memory_utilization": rollout.gpu_memory_utilization * gpu_fraction,
         "max_model_len": config.max_sequence_length,
         "max_num_seqs": rollout.max_num_seqs,
         "max_num_batched_tokens": max(rollout.max_num_batched_tokens, rollout.max_num_seqs),
         "enable_chunked_prefill": True,
         "enable_prefix_caching": rollout.enable_prefix_caching,
-        "logprobs_mode": "raw_logprobs" if temperature_of(rollout) == 1 else "processed_logprobs",
+        "logprobs_mode": "processed_logprobs" if processed else "raw_logprobs",
         "enforce_eager": rollout.enforce_eager or not on_gpu,
     }
     if not arguments["enforce_eager"]:
         # CUDA graphs without torch.compile: as fast, and ready in a third of the time.
-        arguments["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+        arguments["compilation_config"] = {
+            "mode": 0,
+            "cudagraph_mode": "FULL_DECODE_ONLY",
+            "cudagraph_capture_sizes": graph_sizes(rollout.max_num_seqs),
+        }
     known = {field.name for field in dataclasses.fields(EngineArgs)}
-    if "enable_extensible_kv_cache" in known:  # it would cap torch's allocator for the trainer too
-        arguments["enable_extensible_kv_cache"] = False
-    extra = {key: value for key, value in rollout.engine_kwargs.vllm.items() if value is not None}
+    arguments |= dict.fromkeys(known & _SWITCHED_OFF, False)
+    given = resolved_arguments(config, ENGINE_ARGUMENTS)
+    extra = {key: value for key, value in given.items() if value is not None}
     if unknown := sorted(extra.keys() - known):
         raise InputError(
             f"vLLM has no argument {', '.join(unknown)} (actor_rollout_ref.rollout.engine_kwargs.vllm)."
@@ -130,23 +153,21 @@ def _arguments(
 
 
 def _load_all(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
-    """Sleep discards the weights, so one that is skipped here would be garbage, with no error."""
+    """Load the weights, and raise if one is skipped: sleep has discarded its old value."""
     loaded = model.load_weights(weights)  # type: ignore[operator]
     if missed := [name for name, _ in model.named_parameters() if name not in loaded]:
         raise RunError(f"vLLM took no value for {', '.join(missed[:5])}.")
 
 
-def _seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
-
-
-def sampling_parameters(request: Request, sampling: Sampling, log_probs: bool) -> SamplingParams:
+def sampling_parameters(
+    request: GenerationRequest, sampling: Sampling, log_probs: bool, seeded: bool = True
+) -> SamplingParams:
+    """Translate a request and the job's sampling settings for vLLM."""
     return SamplingParams(
         temperature=0.0 if is_greedy(sampling) else sampling.temperature,
         top_k=max(0, sampling.top_k),
         top_p=sampling.top_p,
+        seed=request.seed if seeded else None,
         max_tokens=request.max_tokens,
         ignore_eos=True,
         stop_token_ids=sorted(request.stop_tokens),
@@ -157,8 +178,11 @@ def sampling_parameters(request: Request, sampling: Sampling, log_probs: bool) -
     )
 
 
-def _response(output: Any) -> Response:
+def _response(output: Any, kept_log_probs: NDArray[np.float32] | None) -> Response:
+    """A finished request, with the log-probs that the burst worker kept for it, or else with vLLM's own."""
     tokens = np.array(output.token_ids, dtype=np.int64)
+    if kept_log_probs is not None:
+        return Response(tokens, kept_log_probs[: len(tokens)])
     if output.logprobs is None:
         return Response(tokens, np.full(len(tokens), np.nan, dtype=np.float32))
     return Response(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from trainer.config.keys import ACTOR
 from trainer.config.schema import Alerts
+from trainer.specs.phases import BATCHING_KEYS, Phase
 
 logger = logging.getLogger(__name__)
 
@@ -21,14 +22,10 @@ _GRADIENT_ADVICE = {
 _UTILIZATION = "perf/gpu_utilization"
 #: What to try when the GPU idles, by the part of the step that took longest.
 _IDLE_ADVICE = {
-    "gen": "raise actor_rollout_ref.rollout.gpu_memory_utilization or max_num_seqs",
-    "reward": "speed up the function in reward.custom_reward_function.path",
+    **{phase: f"raise {keys.token_limit}" for phase, keys in BATCHING_KEYS.items()},
+    Phase.GEN: "raise actor_rollout_ref.rollout.gpu_memory_utilization or max_num_seqs",
+    Phase.REWARD: "speed up the function in reward.custom_reward_function.path",
     "offload": "turn off param_offload, optimizer_offload or offload_policy where memory allows",
-    "old_log_prob": "raise actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu",
-    "ref": "raise actor_rollout_ref.ref.log_prob_max_token_len_per_gpu",
-    "values": "raise critic.forward_max_token_len_per_gpu",
-    "update_critic": "raise critic.ppo_max_token_len_per_gpu",
-    "update_actor": f"raise {ACTOR}.ppo_max_token_len_per_gpu",
 }
 
 

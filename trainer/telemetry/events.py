@@ -1,4 +1,4 @@
-"""A rank's line to its supervisor: JSON objects, one a line, on an inherited pipe."""
+"""Send a rank's events to its launcher, as JSON Lines on an inherited pipe."""
 
 import json
 import os
@@ -6,22 +6,28 @@ import time
 from typing import Any
 
 from trainer.errors import InputError, RewardError, RunError
+from trainer.specs.engines import ENGINES
+from trainer.specs.phases import Phase
 
 EVENTS_VARIABLE = "TRAINER_EVENTS_FD"
-#: vLLM's words when its share of the card is too small for the weights and one sequence.
-SHARE_TOO_SMALL = ("no available memory for the cache blocks", "larger than the available kv cache memory")
-#: Its words when that share is not free.
-SHARE_TAKEN = "less than desired gpu memory utilization"
-_OUT_OF_MEMORY = ("out of memory", "cublas_status_alloc_failed", SHARE_TAKEN, *SHARE_TOO_SMALL)
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "cublas_status_alloc_failed",
+    *(
+        text
+        for engine in ENGINES.values()
+        for text in (*engine.too_small_messages, *engine.not_free_messages)
+    ),
+)
 
 
 class Events:
-    """Silent when nobody supervises the process."""
+    """Reports a rank's progress, results and failures. It does nothing if no launcher supervises the rank."""
 
     def __init__(self) -> None:
         descriptor = os.environ.get(EVENTS_VARIABLE)
         self._pipe = open(int(descriptor), "w", closefd=False) if descriptor else None  # noqa: SIM115
-        self.phase = "start"
+        self.phase: str = Phase.START
 
     @property
     def supervised(self) -> bool:
@@ -32,21 +38,22 @@ class Events:
             self._pipe.write(json.dumps({"event": event, "time": time.time(), **fields}) + "\n")
             self._pipe.flush()
 
-    def beat(self, phase: str | None = None) -> None:
+    def heartbeat(self, phase: str | None = None) -> None:
         """Show progress, and say when a new phase begins."""
         self.phase = phase or self.phase
-        self.send("beat", phase=self.phase)
+        self.send("heartbeat", phase=self.phase)
 
-    def failure(self, error: BaseException) -> None:
+    def failure(self, error: BaseException, *, final: bool = True) -> None:
+        """Report an error. After one that is not ``final``, the rank is left time to save."""
         kind = failure_kind(error)
         message = (
             str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
         )
-        self.send("failure", kind=kind, phase=self.phase, message=message)
+        self.send("failure" if final else "failing", kind=kind, phase=self.phase, message=message)
 
 
 def failure_kind(error: BaseException) -> str:
-    """One of ``input``, ``oom``, ``host_oom`` and ``error``."""
+    """Classify an error as ``input``, ``oom``, ``host_oom`` or ``error``."""
     if isinstance(error, InputError):
         return "input"
     if isinstance(error, RewardError):

@@ -1,11 +1,11 @@
-"""Model FLOPs utilisation: the arithmetic that the model calls for, as a share of the card's peak."""
+"""Model FLOPs utilisation: the arithmetic that the model calls for, as a fraction of the GPU's peak."""
 
 import re
 from collections.abc import Sequence
 
-from trainer.models.shape import Shape
+from trainer.specs.families import Shape
 
-#: Dense bf16 peaks in TFLOP/s. Where verl 0.9.1 lists a card, the figure is the same, but for the slower
+#: Dense bf16 peaks in TFLOP/s. Where verl 0.9.1 lists a GPU, the figure is the same, but for the slower
 #: PCIe and NVL boards, which it does not tell apart. The first entry whose words are all in the name wins.
 _PEAK_TFLOPS = {
     "GB200": 2500.0,
@@ -30,11 +30,11 @@ _PEAK_TFLOPS = {
 
 
 def peak_flops(device_name: str) -> float | None:
-    """FLOP/s, or None for an unknown card and for a slice of one."""
+    """FLOP/s, or None for an unknown GPU and for a slice of one."""
     words = set(re.findall(r"[A-Z0-9]+", device_name.upper()))
     if "MIG" in words:
         return None
-    return next((tflops * 1e12 for card, tflops in _PEAK_TFLOPS.items() if set(card.split()) <= words), None)
+    return next((tflops * 1e12 for gpu, tflops in _PEAK_TFLOPS.items() if set(gpu.split()) <= words), None)
 
 
 def forward_flops(shape: Shape, sequence_lengths: Sequence[int], language_head: bool = True) -> int:
@@ -54,7 +54,7 @@ def mfu(
     *,
     language_head: bool = True,
 ) -> float | None:
-    """The share of the peak of ``world_size`` cards that these sequences used, or None if it is unknown.
+    """The fraction of the peak of ``world_size`` GPUs that these sequences used, or None if it is unknown.
 
     An update is three passes an epoch, since a backward costs two forwards. Recomputation does not count.
     """

@@ -1,14 +1,18 @@
 """Sends each step's metrics to every place that the job asks for."""
 
 import logging
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 from trainer.config.schema import Config
+from trainer.config.secrets import masked
 from trainer.errors import InputError
 from trainer.telemetry.alerts import ConsoleAlerts
+from trainer.telemetry.generations import Generation, check_folders
 from trainer.telemetry.metrics_file import MetricsFile
 from trainer.telemetry.trackers import Console, TensorBoard, Wandb
 
@@ -16,9 +20,18 @@ logger = logging.getLogger(__name__)
 
 
 class Sink(Protocol):
+    """Somewhere that a step's metrics go."""
+
     def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class GenerationSink(Protocol):
+    """A sink that can also show responses."""
+
+    def log_generations(self, step: int, generations: Sequence[Generation]) -> None: ...
 
 
 _TRACKERS: dict[str, Callable[[Config, int], Sink]] = {
@@ -29,7 +42,10 @@ _TRACKERS: dict[str, Callable[[Config, int], Sink]] = {
 
 
 class Loggers:
-    """Only ``metrics.jsonl`` can stop a run. A dashboard that fails is dropped, with a warning."""
+    """Sends metrics to all of a run's sinks.
+
+    Only ``metrics.jsonl`` can stop a run. A dashboard that fails is dropped, with a warning.
+    """
 
     def __init__(self, file: MetricsFile) -> None:
         self._file = file
@@ -42,11 +58,19 @@ class Loggers:
         self._file.log(step, metrics)
         numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
         for sink in list(self._sinks):
-            try:
+            with self._dropped_on_failure(sink):
                 sink.log(step, numbers)
-            except Exception as error:  # the libraries' errors share no base class
-                logger.warning("%s failed and gets no more metrics: %s", type(sink).__name__, error)
-                self._close(sink)
+
+    def log_generations(self, step: int, generations: Sequence[Generation]) -> None:
+        """Show some of a validation's responses."""
+        for sink in list(self._sinks):
+            with self._dropped_on_failure(sink):
+                if isinstance(sink, GenerationSink):
+                    sink.log_generations(step, generations)
+
+    def withdraw(self, step: int) -> None:
+        """Remove the last step's row from ``metrics.jsonl``, to log it again in full."""
+        self._file.withdraw(step)
 
     def __enter__(self) -> Self:
         return self
@@ -55,6 +79,14 @@ class Loggers:
         for sink in list(self._sinks):
             self._close(sink)
         self._file.close()
+
+    @contextmanager
+    def _dropped_on_failure(self, sink: Sink) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the libraries' errors share no base class
+            logger.warning("%s failed and gets no more metrics: %s", type(sink).__name__, error)
+            self._close(sink)
 
     def _close(self, sink: Sink) -> None:
         self._sinks.remove(sink)
@@ -65,19 +97,21 @@ class Loggers:
 
 
 def check_loggers(config: Config) -> None:
-    """Refuse a logger whose library is missing. Imports none of them."""
+    """Refuse a logger whose library is missing, or a folder for responses that cannot be written."""
+    if os.environ.get("RANK", "0") == "0":  # other nodes need not have the folders
+        check_folders(config.trainer)
     missing = [
         name for name in ("wandb", "tensorboard") if name in config.trainer.logger and not find_spec(name)
     ]
     if missing:
         raise InputError(
             f"trainer.logger asks for {' and '.join(missing)}, which this environment lacks. "
-            f"Run `pip install {' '.join(missing)}`, or set trainer.logger=[console]."
+            f"Run `pip install {' '.join(missing)}`, or set trainer.logger=console."
         )
 
 
 def open_loggers(config: Config, resume_step: int) -> Loggers:
-    """For rank 0 only. ``resume_step`` is the last step that the run keeps: 0 for a new one."""
+    """Open the job's loggers, on rank 0. ``resume_step`` is the last step kept: 0 for a new run."""
     check_loggers(config)
     settings = config.trainer
     loggers = Loggers(MetricsFile(Path(settings.default_local_dir).expanduser(), resume_step))
@@ -87,7 +121,7 @@ def open_loggers(config: Config, resume_step: int) -> Loggers:
 
             loggers.add(PrometheusEndpoint(settings))
         for name in dict.fromkeys(settings.logger):
-            loggers.add(_TRACKERS[name](config, resume_step))
+            loggers.add(_TRACKERS[name](masked(config), resume_step))
         loggers.add(ConsoleAlerts(settings.alerts))
     except BaseException:
         loggers.__exit__()

@@ -1,32 +1,52 @@
-"""``metrics.jsonl``: one strict JSON object a step, whole after a kill or a full disk."""
+"""``metrics.jsonl``: one strict JSON object per step, whole after a kill or a full disk."""
 
+import itertools
 import json
 import math
 from pathlib import Path
 from typing import Any
 
 from trainer.errors import RunError
-from trainer.files import replace_file
+from trainer.system.files import replace_file, unused_path
 
 STEP = "training/global_step"
 
 
 class MetricsFile:
-    """Opening it drops a torn last line, and the steps after ``resume_step``, which will run again."""
+    """Appends to ``metrics.jsonl``, after dropping the steps past ``resume_step``, which will run again.
+
+    Nothing is lost by that: what the file held stays beside it, under a name that no other file has.
+    """
 
     def __init__(self, folder: Path, resume_step: int) -> None:
         self._path = folder / "metrics.jsonl"
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if resume_step == 0 and self._path.is_file() and self._path.stat().st_size:
-                self._path.replace(folder / "metrics.previous.jsonl")
+            content = self._path.read_bytes() if self._path.exists() else b""
+            kept = _rows_until(content, resume_step) if resume_step else b""
+            if content.rstrip() != kept.rstrip():
+                previous = unused_path(folder, "metrics.previous.{}.jsonl", first="metrics.previous.jsonl")
+                if kept:
+                    replace_file(previous, content)
+                else:
+                    self._path.rename(previous)
+            if kept and kept != content:
+                replace_file(self._path, kept)
             self._file = self._path.open("a+b", buffering=0)
-            self._keep_until(resume_step)
+        except OSError as error:
+            raise self._failure(error) from error
+
+    def withdraw(self, step: int) -> None:
+        """Remove the last step's row, which is about to be logged again."""
+        try:
+            rows = self._path.read_bytes().splitlines(keepends=True)
+            earlier = itertools.takewhile(lambda row: _is_kept(row, step - 1), rows)
+            self._file.truncate(sum(map(len, earlier)))
         except OSError as error:
             raise self._failure(error) from error
 
     def log(self, step: int, metrics: dict[str, Any]) -> None:
-        line = (json.dumps(_finite({STEP: step} | metrics), allow_nan=False) + "\n").encode()
+        line = (json.dumps(finite_or_null({STEP: step} | metrics), allow_nan=False) + "\n").encode()
         end = self._file.seek(0, 2)
         try:
             while line:
@@ -39,18 +59,12 @@ class MetricsFile:
     def close(self) -> None:
         self._file.close()
 
-    def _keep_until(self, step: int) -> None:
-        content = self._path.read_bytes()
-        kept = b"".join(line + b"\n" for line in content.splitlines() if _is_kept(line, step))
-        if content.startswith(kept):
-            self._file.truncate(len(kept))
-            return
-        replace_file(self._path, kept)
-        self._file.close()
-        self._file = self._path.open("a+b", buffering=0)
-
     def _failure(self, error: OSError) -> RunError:
         return RunError(f"Cannot write {self._path}: {error.strerror}.")
+
+
+def _rows_until(content: bytes, last_step: int) -> bytes:
+    return b"".join(line + b"\n" for line in content.splitlines() if _is_kept(line, last_step))
 
 
 def _is_kept(line: bytes, last_step: int) -> bool:
@@ -60,10 +74,10 @@ def _is_kept(line: bytes, last_step: int) -> bool:
         return False
 
 
-def _finite(value: Any) -> Any:
+def finite_or_null(value: Any) -> Any:
     """JSON has no NaN or infinity."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: finite_or_null(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [finite_or_null(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -6,16 +6,18 @@ import time
 
 import psutil
 
-from trainer.telemetry.card import Card
+from trainer.telemetry.gpu import Gpu
 
 INTERVAL = 0.01
 SLOW_INTERVAL = 0.1  # for the costlier figures
 
 
 class Sampler:
-    def __init__(self, card: Card | None) -> None:
-        self._card, self._process = card, psutil.Process()
-        self.card_peak: int | None = None
+    """Polls the GPU's and the host's memory from a thread, and keeps their peaks."""
+
+    def __init__(self, gpu: Gpu | None) -> None:
+        self._gpu, self._process = gpu, psutil.Process()
+        self.gpu_peak: int | None = None
         self.host_peak = 0
         self._utilization: list[float] = []
         self._interval = INTERVAL
@@ -27,17 +29,17 @@ class Sampler:
         """Each poll interrupts the main thread, so memory that is ``steady`` gets fewer."""
         self._interval = SLOW_INTERVAL if steady else INTERVAL
         with self._lock:
-            self.card_peak, self.host_peak = None, 0
+            self.gpu_peak, self.host_peak = None, 0
 
     def poll(self, *, host: bool = True) -> None:
         with self._lock:
-            if self._card and (used := self._card.used()) is not None:
-                self.card_peak = max(used, self.card_peak or 0)
+            if self._gpu and (used := self._gpu.used()) is not None:
+                self.gpu_peak = max(used, self.gpu_peak or 0)
             if host:
                 self.host_peak = max(self._process.memory_info().rss, self.host_peak)
 
     def take_utilization(self) -> float | None:
-        """The card's mean utilisation since this was last called."""
+        """The GPU's mean utilisation since this was last called."""
         readings, self._utilization = self._utilization, []
         return statistics.fmean(readings) if readings else None
 
@@ -50,6 +52,6 @@ class Sampler:
         while not self._stop.wait(self._interval):
             if slow := time.monotonic() >= due:
                 due = time.monotonic() + SLOW_INTERVAL
-            self.poll(host=slow or self._card is None)
-            if slow and self._card and (reading := self._card.utilization()) is not None:
+            self.poll(host=slow or self._gpu is None)
+            if slow and self._gpu and (reading := self._gpu.utilization()) is not None:
                 self._utilization.append(reading)

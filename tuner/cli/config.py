@@ -3,6 +3,7 @@
 import sys
 
 from trainer.config.load import dump_config
+from trainer.config.secrets import masked, secret_values
 from tuner.cli.job import DeviceOption, GpusOption, JobArgs, ModelOption, resolve_job
 
 
@@ -11,6 +12,9 @@ def command(
 ) -> None:
     """Check a job's keys and print the whole config as YAML.
 
-    It opens no model, data file or GPU.
+    It opens no model, data file or GPU. Secrets are masked.
     """
-    sys.stdout.write(dump_config(resolve_job(args, model, gpus, device, runs=False).config))
+    config = resolve_job(args, model, gpus, device, runs=False).config
+    for key in secret_values(config):
+        print(f"{key} is masked. A reference such as ${{oc.env:NAME}} is printed as it is.", file=sys.stderr)
+    sys.stdout.write(dump_config(masked(config)))

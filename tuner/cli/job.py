@@ -3,25 +3,33 @@
 import math
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 from pydantic import ValidationError
 
+from trainer.config.keys import ENGINE_ARGUMENTS, ROLLOUT
 from trainer.config.load import Job, load_job
 from trainer.config.rehearsal import Lengths, Rehearsal
+from trainer.config.roles import engine_spec
 from trainer.config.schema import Config
+from trainer.config.secrets import resolved_arguments
 from trainer.config.sources import split_arguments
 from trainer.errors import InputError
+from trainer.rollout.settings import engine_is_installed, require_engine
+from trainer.specs.engines import FALLBACK_ENGINE
 from tuner.hardware import count_gpus
+from tuner.launch.node_check import check_node
 from tuner.records import LENGTHS_FILE
+
+#: The most GPUs that a usual node has.
+_USUAL_NODE = 8
 
 
 def _positive(value: float | None) -> float | None:
     if value is not None and not 0 < value < math.inf:
-        raise typer.BadParameter("give the card's memory in GiB, above 0.")
+        raise typer.BadParameter("give the GPU's memory in GiB, above 0.")
     return value
 
 
@@ -29,8 +37,8 @@ JobArgs = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="FILE.yaml|KEY=VALUE",
-        help="A job file, and overrides as a verl script gives them. With no file and no "
-        "data.train_files, the starter job.",
+        help="A job file, and overrides as a verl script gives them. Hydra's --config-path and --config-name "
+        "may name the file instead. With no file and no data.train_files, a small built-in job is used.",
         show_default=False,
     ),
 ]
@@ -39,20 +47,26 @@ ModelOption = Annotated[
 ]
 GpusOption = Annotated[
     int | None,
-    typer.Option("--gpus", metavar="N", min=1, help="GPUs a node, or CPU ranks. Default: the visible GPUs."),
+    typer.Option(
+        "--gpus", metavar="N", min=1, help="GPUs per node, or CPU ranks. Default: all visible GPUs."
+    ),
 ]
 DeviceOption = Annotated[
     Literal["cpu", "cuda"] | None,
-    typer.Option("--device", help="With cpu, ranks are gloo processes that compute in fp32."),
+    typer.Option("--device", help="Where to run. On cpu, ranks use gloo and compute in fp32."),
 ]
 WeightsOption = Annotated[
     Literal["real", "random"] | None,
-    typer.Option("--weights", help="With random, a preset needs no download."),
+    typer.Option(
+        "--weights", help="Use the model's real weights, or random ones (no download for a preset)."
+    ),
 ]
-EmulateOption = Annotated[bool, typer.Option("--emulate", help="Run rank 0 of the job's GPUs on one card.")]
+EmulateOption = Annotated[
+    bool, typer.Option("--emulate", help="Emulate a multi-GPU job by running only its rank 0.")
+]
 GpuMemoryOption = Annotated[
     float | None,
-    typer.Option("--gpu-memory", metavar="GIB", callback=_positive, help="The memory of the target card."),
+    typer.Option("--gpu-memory", metavar="GIB", callback=_positive, help="The memory of the target GPU."),
 ]
 
 
@@ -66,19 +80,23 @@ def resolve_job(
     runs: bool = True,
     assume_gpu: bool = False,
 ) -> Job:
-    """Load the job and print its notes.
-
-    A job that ``runs`` must fit this machine's GPUs and engines. With ``assume_gpu``, one that names no
-    device is for GPUs even where there are none.
-    """
+    """Load the job and accept it. With ``assume_gpu``, one that names no device is for GPUs in any case."""
     file, overrides = split_arguments(args or [])
     visible = 0 if device == "cpu" else count_gpus()
     job = load_job(
         file, overrides, model=model, gpus=gpus, device=device, visible_gpus=max(visible, int(assume_gpu))
     )
+    return accept_job(job, visible, emulate=emulate, runs=runs)
+
+
+def accept_job(job: Job, visible: int, *, emulate: bool, runs: bool = True) -> Job:
+    """Print a job's notes. One that ``runs`` must fit this machine's GPUs and engines."""
+    print(_nodes_and_gpus(job.config, visible), file=sys.stderr)
     if runs:
-        _check_gpus(job.config, visible, emulate)
+        check_node(job.config, emulate=emulate)
         job = _with_installed_engine(job)
+        if ENGINE_ARGUMENTS.removeprefix(f"{ROLLOUT}.") in engine_spec(job.config).keys:
+            resolved_arguments(job.config, ENGINE_ARGUMENTS)  # refuses a variable that is not set
     for note in job.notes:
         print(note, file=sys.stderr)
     return job
@@ -87,6 +105,7 @@ def resolve_job(
 def rehearsal_from(
     weights: str | None, emulate: bool, gpu_memory: float | None, lengths: str | None, config: Config
 ) -> Rehearsal:
+    """Turn the flags --weights, --emulate, --gpu-memory and --lengths into a ``Rehearsal``."""
     return Rehearsal(
         random_weights=weights == "random",
         emulate=emulate,
@@ -95,30 +114,40 @@ def rehearsal_from(
     )
 
 
-def _check_gpus(config: Config, visible: int, emulate: bool) -> None:
-    asked = config.trainer.n_gpus_per_node
-    if config.trainer.device == "cpu" or visible >= (1 if emulate else asked):
-        return
-    raise InputError(
-        f"The job asks for {asked} GPU{'s' * (asked > 1)} (--gpus, trainer.n_gpus_per_node), "
-        f"and this machine shows {visible or 'none'}.\n"
-        "With one card, --emulate runs rank 0 of them all. With none, `tuner plan` estimates the memory, "
-        "and --device cpu runs the ranks on the CPU."
+def _nodes_and_gpus(config: Config, visible: int) -> str:
+    """State the job's nodes and GPUs, and suggest several nodes for more GPUs than one usually has."""
+    nodes, each = config.trainer.nnodes, config.trainer.n_gpus_per_node
+    on_gpus = config.trainer.device == "cuda"
+    unit = "GPU" if on_gpus else "CPU rank"
+    statement = f"The job is for {nodes} node{'s' * (nodes > 1)} of {each} {unit}{'s' * (each > 1)}."
+    if not on_gpus or each <= max(_USUAL_NODE, visible):
+        return statement
+    size = math.gcd(each, _USUAL_NODE)
+    return (
+        f"{statement} --gpus and trainer.n_gpus_per_node count the GPUs of one node. For {each} GPUs on "
+        f"several nodes, give for example --gpus {size} trainer.nnodes={each // size}."
     )
 
 
 def _with_installed_engine(job: Job) -> Job:
-    if job.config.actor_rollout_ref.rollout.name != "vllm" or find_spec("vllm"):
+    """A job that names no engine falls back on transformers. One that names a missing engine is refused."""
+    key = f"{ROLLOUT}.name"
+    if key in job.stated_keys:
+        require_engine(job.config)
+    if engine_is_installed(job.config):
         return job
+    engine = engine_spec(job.config)
     note = (
-        "vLLM is not installed, so rollouts run on the slower transformers engine (rollout.name=hf) and "
-        "gpu_memory_utilization is not being tuned. Install the vllm extra to use it."
+        f"{engine.title} is not installed, so rollouts run on the slower transformers engine "
+        f"(rollout.name={FALLBACK_ENGINE}) and gpu_memory_utilization is not being tuned. "
+        f"Install the {engine.package} extra to use it."
     )
-    config = job.config.with_values({"actor_rollout_ref.rollout.name": "hf"})
+    config = job.config.with_values({key: FALLBACK_ENGINE})
     return replace(job, config=config, notes=[*job.notes, note])
 
 
 def _forced_lengths(choice: str, config: Config) -> Lengths:
+    """Resolve --lengths: the job's maximum lengths, or a study's if they suit the job."""
     most = Lengths.maximum(config)
     if choice == "max":
         return most

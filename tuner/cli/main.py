@@ -3,11 +3,13 @@
 import logging
 import sys
 from importlib import import_module
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
+from trainer.config.hydra_flags import as_arguments, take_hydra_flags
 from trainer.errors import InputError, RunError
+from tuner import __version__
 
 #: Each command, which is ``command`` in the module of that name, with the examples for its ``--help``.
 EXAMPLES = {
@@ -24,8 +26,13 @@ EXAMPLES = {
     "config": (
         "tuner config --model qwen2.5-1.5b --gpus 4 > job.yaml",
         "tuner config job.yaml algorithm.adv_estimator=grpo rollout.n=8",
+        "tuner config --config-path recipe/config --config-name dapo_trainer",
     ),
-    "export": ("tuner export reports/my-study", "tuner export reports/my-study --format verl"),
+    "export": (
+        "tuner export reports/my-study",
+        "tuner export reports/my-study --format verl",
+        "tuner export reports/my-study --changed-only",
+    ),
     "report": ("tuner report reports/my-study",),
 }
 
@@ -34,10 +41,25 @@ def _epilog(examples: tuple[str, ...]) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  {example}" for example in examples)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tuner {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Declare the options that come before a command."""
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(
         help="Find the fastest settings that fit for PPO and GRPO on FSDP2 and vLLM, and train with them.",
         epilog=_epilog(tuple(examples[0] for examples in EXAMPLES.values())),
+        callback=_options,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -54,23 +76,20 @@ def _fail(message: object, status: int) -> NoReturn:
     sys.exit(status)
 
 
-def _refuse_hydra_flags(arguments: list[str]) -> None:
-    for flag in (argument.partition("=")[0] for argument in arguments):
-        if flag in ("--config-name", "--config-path", "--config-dir"):
-            raise InputError(
-                f"{flag} is Hydra's flag. Give your YAML file as the first argument instead. For verl's own "
-                "ppo_trainer, leave the flags out; ppo_megatron_trainer is not supported."
-            )
+def _with_hydra_flags_as_arguments(arguments: list[str]) -> list[str]:
+    """Move Hydra's flags behind ``--``, so that they reach the job together with its overrides."""
+    flags, others = take_hydra_flags(arguments)
+    return [*others, *(["--"] if flags and "--" not in others else []), *as_arguments(flags)]
 
 
 def main() -> None:
+    """Run the command line. Bad input exits with status 2, and any other failure with 1."""
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # job files are UTF-8 in any locale
     logging.basicConfig(format="%(message)s")
     for package in ("trainer", "tuner"):
         logging.getLogger(package).setLevel(logging.INFO)
     try:
-        _refuse_hydra_flags(sys.argv[1:])
-        build_app()(prog_name="tuner")
+        build_app()(_with_hydra_flags_as_arguments(sys.argv[1:]), prog_name="tuner")
     except InputError as error:
         _fail(f"Error: {error}", 2)
     except (RunError, OSError) as error:

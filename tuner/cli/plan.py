@@ -9,9 +9,9 @@ import typer
 from trainer.config.schema import Config
 from tuner.cli.job import DeviceOption, GpuMemoryOption, GpusOption, JobArgs, ModelOption, resolve_job
 from tuner.estimate.plan import Machine, Plan
-from tuner.hardware import host_memory_gib, visible_cards
+from tuner.hardware import host_memory_gib, list_gpus
 
-ASSUMED_CARD_GIB = 79.0  # what an 80 GB A100 or H100 offers
+ASSUMED_GPU_GIB = 79.0  # what an 80 GB A100 or H100 offers
 
 
 def command(
@@ -29,16 +29,19 @@ def command(
 
 
 def _machine(config: Config, gpu_memory: float | None) -> Machine:
+    """The memory to plan for: --gpu-memory, or this machine's, or an assumed GPU's."""
     if gpu_memory is not None:
         return Machine(gpu_memory, "--gpu-memory")
     host = host_memory_gib()
     if config.trainer.device == "cpu":
-        return Machine(host / config.trainer.n_gpus_per_node, "an even share of this machine's memory", host)
-    if cards := visible_cards():
-        card = min(cards, key=lambda card: card.total_gib)
-        return Machine(card.total_gib, card.name, host)
+        return Machine(
+            host / config.trainer.n_gpus_per_node, "this machine's memory, split between the ranks", host
+        )
+    if gpus := list_gpus():
+        gpu = min(gpus, key=lambda gpu: gpu.total_gib)
+        return Machine(gpu.total_gib, gpu.name, host)
     print(
-        f"No GPU is visible, so cards of {ASSUMED_CARD_GIB:g} GiB are assumed. Give yours with --gpu-memory.",
+        f"No GPU is visible, so GPUs of {ASSUMED_GPU_GIB:g} GiB are assumed. Give yours with --gpu-memory.",
         file=sys.stderr,
     )
-    return Machine(ASSUMED_CARD_GIB, "assumed")
+    return Machine(ASSUMED_GPU_GIB, "assumed")

@@ -12,9 +12,11 @@ from typing import Annotated
 import typer
 
 from trainer.config.rehearsal import Rehearsal
-from trainer.config.rules import checked_shapes
+from trainer.config.roles import estimator_spec
 from trainer.config.schema import Config
-from trainer.config.sources import split_arguments
+from trainer.config.secrets import masked_argument
+from trainer.pretrained.checks import checked_shapes
+from trainer.pretrained.downloads import download_models
 from tuner.cli.job import (
     DeviceOption,
     EmulateOption,
@@ -24,8 +26,8 @@ from tuner.cli.job import (
     ModelOption,
     WeightsOption,
     rehearsal_from,
-    resolve_job,
 )
+from tuner.cli.nodes import resolve_on_nodes
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +42,9 @@ TrialsOption = Annotated[
 ]
 BudgetOption = Annotated[
     str | None,
-    typer.Option("--budget", metavar="TIME", help="End in this time, such as 20m, checks included."),
+    typer.Option(
+        "--budget", metavar="TIME", help="Finish within this time, such as 20m, verification included."
+    ),
 ]
 OutOption = Annotated[
     Path | None, typer.Option("--out", metavar="DIR", help="The study's folder. Default: reports/<name>.")
@@ -61,45 +65,56 @@ def command(
     gpu_memory: GpuMemoryOption = None,
 ) -> None:
     """Find the fastest settings that fit, and write best.yaml and report.html. The same command resumes."""
-    began = time.monotonic()
     # Every command imports this module, and the others must start without these.
+    from tuner.launch.cluster import join_nodes
     from tuner.search.budget import parse_duration
-    from tuner.search.describe import find_hardware, new_study
+    from tuner.search.describe import find_hardware, job_source, new_study
     from tuner.search.driver import Goal
-    from tuner.search.launch import launch
+    from tuner.search.process import launch
     from tuner.space.definition import load_definition
     from tuner.space.ranges import Ranges
     from tuner.space.space import Space
-    from tuner.trials.cluster import follow
+    from tuner.trials.pool import WorkerPool
 
-    deadline = math.inf if budget is None else began + parse_duration(budget)
+    allowed_seconds = math.inf if budget is None else parse_duration(budget)
     definition = load_definition(space)
-    job = resolve_job(args, model, gpus, device, emulate=emulate)
+    job = resolve_on_nodes(args, model, gpus, device, emulate=emulate)
     rehearsal = rehearsal_from(weights, emulate, gpu_memory, None, job.config)
-    if follow(job.config, rehearsal):
-        return
-    resolved = Space(definition, Ranges(job.config, checked_shapes(job.config), emulate))
-    hardware = find_hardware(job.config, rehearsal, definition.settings)
-    data = _data_fingerprint(job.config, rehearsal)
-    folder = (out or Path("reports", _name(split_arguments(args or [])[0], job.config))).expanduser()
-    study = new_study(
-        folder.resolve().name, shlex.join(["tuner", *sys.argv[1:]]), resolved, rehearsal, hardware, data
-    )
-    for note in [f"Searching {len(resolved.values)} knobs into {folder}.", *study.method.notes]:
-        log.info("%s", note)
-    launch(folder, study, resolved, rehearsal, Goal(trials, deadline, job.starter), began)
+    download_models(job.config, rehearsal)
+    with join_nodes("search", job.config, rehearsal) as cluster:
+        if cluster.place.index:
+            with WorkerPool(cluster=cluster) as pool:
+                pool.launcher.follow(job.config, rehearsal)
+            return
+        began = time.monotonic()  # downloads and late nodes cost neither the budget nor the reported time
+        resolved = Space(definition, Ranges(job.config, checked_shapes(job.config), emulate))
+        hardware = find_hardware(job.config, rehearsal, definition.settings)
+        data = _data_fingerprint(job.config, rehearsal)
+        folder = (out or Path("reports", _name(job.written.file, job.config))).expanduser()
+        command_line = shlex.join(
+            ["tuner", *(masked_argument(argument, job.config) for argument in sys.argv[1:])]
+        )
+        source = job_source(job.written)
+        study = new_study(folder.resolve().name, command_line, resolved, rehearsal, hardware, data, source)
+        for note in [f"Searching into {folder}.", *study.method.notes]:
+            log.info("%s", note)
+        goal = Goal(trials, began + allowed_seconds, job.starter)
+        launch(folder, study, resolved, rehearsal, goal, began, cluster)
 
 
 def _data_fingerprint(job: Config, rehearsal: Rehearsal) -> str:
-    """Checks the job's files too. The prompts themselves are not kept for the whole search."""
-    from trainer.data.preflight import check_inputs
+    """Check the job's files, and hash its training rows. The rows are not kept in memory for the search."""
+    from trainer.models.vocabulary import check_critic_vocabulary
+    from trainer.runtime.preflight import check_inputs
 
+    check_critic_vocabulary(job, rehearsal)
     prompts = check_inputs(job, rehearsal)
     return prompts.fingerprint if prompts else ""
 
 
 def _name(file: Path | None, job: Config) -> str:
-    algorithm = "ppo" if job.algorithm.adv_estimator == "gae" else "grpo"
+    """A study's default name: that of the job's file, or else its algorithm, model and ranks."""
+    algorithm = estimator_spec(job).algorithm
     ranks = f"{job.world_size}{'cpu' if job.trainer.device == 'cpu' else 'gpu'}"
     name = file.stem if file else f"{algorithm}-{Path(job.actor_rollout_ref.model.path).name}-{ranks}"
     return re.sub(r"[^\w.-]+", "-", name.lower())

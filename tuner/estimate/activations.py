@@ -6,11 +6,9 @@ from tuner.estimate.layout import FP32, Layout
 from tuner.estimate.micro_batch import MicroBatch
 
 INDEX = 8
-#: Per-token columns that a pass keeps on the device at most: its inputs, loss weights and outputs.
-COLUMNS = 6
 
 
-class Block:
+class BlockMemory:
     """One block on one micro-batch. The last block runs its MLP on the output tokens alone."""
 
     def __init__(self, layout: Layout, batch: MicroBatch, *, last: bool = False) -> None:
@@ -97,7 +95,9 @@ class Block:
 def inputs(layout: Layout, batch: MicroBatch) -> int:
     """What lives through a whole pass: token ids, rotary angles and the batch's columns."""
     angles = 2 * layout.width * layout.shape.head_dim
-    return batch.tokens * (2 * INDEX + angles) + batch.outputs * 3 * INDEX + COLUMNS * FP32 * batch.cells
+    return (
+        batch.tokens * (2 * INDEX + angles) + batch.outputs * 3 * INDEX + layout.columns * FP32 * batch.cells
+    )
 
 
 def logits(layout: Layout, batch: MicroBatch, *, backward: bool) -> int:

@@ -5,87 +5,106 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 
+from trainer.config.roles import engine_ranks, engine_spec, round_size
 from trainer.config.schema import Config
+from trainer.rollout.settings import temperature_of
 from trainer.units import GIB
-from tuner.estimate.allowances import CUDA_GRAPHS, ENGINE_BUFFERS
 from tuner.estimate.layout import FP32, Layout
 from tuner.estimate.passes import Moment
 
-#: Bytes for each logit while sampling: itself, and in fp32 a copy, log-probs, probabilities and noise.
+#: Bytes for each logit in a sampler without fused kernels: itself, and four tensors in fp32.
 SAMPLING = 2 + 4 * FP32
 #: What top-k or top-p adds: sorted values and int64 ranks, each with the sort's spare buffer.
 SORTING = 2 * (FP32 + 8)
 BLOCK_TOKENS = 16  # vLLM hands out its cache in blocks, and keeps one back
 
 
-class Engine:
-    def __init__(self, config: Config, actor: Layout, card_gib: float) -> None:
-        self._config, self._actor, self._card = config, actor, card_gib * GIB
+class EngineMemory:
+    """The memory of one rank's rollout engine, and the size of its KV cache."""
+
+    def __init__(self, config: Config, actor: Layout, gpu_gib: float) -> None:
+        self._config, self._actor, self._gpu = config, actor, gpu_gib * GIB
         self._rollout = rollout = config.actor_rollout_ref.rollout
-        self._is_vllm = rollout.name == "vllm"
-        self._ranks = ranks = rollout.tensor_model_parallel_size if self._is_vllm else 1
+        self._spec = engine_spec(config)
+        self._ranks = ranks = engine_ranks(config)
         shape = actor.shape
         self._weights = actor.width * actor.parameters / ranks
+        if self.claims_gpu_fraction:
+            # vLLM's sampler counts each sequence's tokens in a table that sleeps with the weights.
+            self._weights += FP32 * rollout.max_num_seqs * shape.vocab
         self._token = 2 * actor.width * shape.layers * math.ceil(shape.kv_heads / ranks) * shape.head_dim
-        requests = config.data.train_batch_size * rollout.n
+        requests = max(config.data.train_batch_size, round_size(config)) * rollout.n
         self.sequences = min(rollout.max_num_seqs, math.ceil(requests * ranks / config.world_size))
 
     @property
-    def has_share(self) -> bool:
+    def claims_gpu_fraction(self) -> bool:
         """Whether the cache is sized by ``gpu_memory_utilization``, not by what is generated."""
-        return self._is_vllm and self._actor.on_gpu
+        return self._spec.preallocates and self._actor.on_gpu
 
     @property
     def asleep(self) -> float:
-        if self.has_share:
-            return ENGINE_BUFFERS + self._graphs
-        return self._weights + self._cache if self._is_vllm else 0.0  # vLLM cannot sleep on a CPU
+        """What the engine keeps while the other phases run."""
+        if self.claims_gpu_fraction:
+            return self._spec.buffer_bytes + self._graphs
+        return self._weights + self._cache if self._spec.preallocates else 0.0  # vLLM cannot sleep on a CPU
 
     @property
     def cache_tokens(self) -> int:
         return max(0, int(self._cache / self._token))
 
     def problem(self) -> str | None:
+        """Why the engine could not start, if its cache would not hold one full sequence."""
         longest = self._config.max_sequence_length
-        if not self.has_share or self.cache_tokens >= longest + 2 * BLOCK_TOKENS:
+        if not self.claims_gpu_fraction or self.cache_tokens >= longest + 2 * BLOCK_TOKENS:
             return None
-        share = self._rollout.gpu_memory_utilization
-        need = share * self._card - self._cache + self._token * (longest + 2 * BLOCK_TOKENS)
+        fraction = self._rollout.gpu_memory_utilization
+        required = fraction * self._gpu - self._cache + self._token * (longest + 2 * BLOCK_TOKENS)
         return (
-            f"actor_rollout_ref.rollout.gpu_memory_utilization={share:g} gives vLLM "
-            f"{share * self._card / GIB:.1f} GiB, and it needs an estimated {need / GIB:.1f} for "
+            f"actor_rollout_ref.rollout.gpu_memory_utilization={fraction:g} gives {self._spec.title} "
+            f"{fraction * self._gpu / GIB:.1f} GiB, and it needs an estimated {required / GIB:.1f} for "
             f"its weights, its working memory and one sequence of {longest} tokens."
         )
 
     def loading(self) -> Moment:
-        woken = self._weights if self.has_share or not self._is_vllm else 0.0
+        """The peak while the engine takes the actor's weights."""
+        woken = self._weights if self.claims_gpu_fraction or not self._spec.preallocates else 0.0
         limit = self._rollout.checkpoint_engine.update_weights_bucket_megabytes << 20
         return Moment("the weight sync", gathered=_gathering(self._actor, limit), engine=woken)
 
     def generating(self) -> Moment:
+        """The peak while the engine generates."""
         config, rollout, shape = self._config, self._rollout, self._actor.shape
-        tokens = min(rollout.max_num_batched_tokens, self.sequences * config.data.max_prompt_length)
         cuts = rollout.do_sample and (rollout.top_k > 0 or rollout.top_p < 1)
+        if self.claims_gpu_fraction:
+            # Validation can reach the engine's limits even where a training batch cannot.
+            work = self._working_at_limits(copies_logits=cuts or temperature_of(rollout) != 1)
+            return Moment("generation", activations=work, engine=self._weights + max(0.0, self._cache))
+        tokens = min(rollout.max_num_batched_tokens, self.sequences * config.data.max_prompt_length)
         work = self._working(tokens, self.sequences, SAMPLING + SORTING * cuts)
-        if not self._is_vllm:  # transformers copies one layer's keys and values for every query head
-            work += self._cache / shape.layers * shape.heads / shape.kv_heads
-        woken = self._weights + max(0.0, self._cache) if self.has_share or not self._is_vllm else 0.0
-        return Moment("generation", activations=work, engine=woken)
+        if self._spec.preallocates:  # on a CPU it never sleeps, so there is nothing to wake
+            return Moment("generation", activations=work)
+        # transformers copies one layer's keys and values for every query head.
+        work += self._cache / shape.layers * shape.heads / shape.kv_heads
+        return Moment("generation", activations=work, engine=self._weights + self._cache)
 
     @property
     def _graphs(self) -> float:
-        return 0.0 if self._rollout.enforce_eager else CUDA_GRAPHS
+        return 0.0 if self._rollout.enforce_eager else self._spec.graph_bytes
 
     @property
     def _cache(self) -> float:
-        """vLLM gives the cache its share of the card, less what a trial run at its limits needed."""
+        """vLLM gives the cache its fraction of the GPU, less what a profiling run at its limits needed."""
         rollout = self._rollout
-        if not self.has_share:
+        if not self.claims_gpu_fraction:
             return self.sequences * self._config.max_sequence_length * self._token
         if isinstance(fixed := rollout.engine_kwargs.vllm.get("kv_cache_memory_bytes"), int) and fixed:
             return float(fixed)
-        profiled = self._working(rollout.max_num_batched_tokens, rollout.max_num_seqs, SAMPLING + SORTING)
-        return rollout.gpu_memory_utilization * self._card - self._weights - profiled - self._graphs
+        profiled = self._working_at_limits(copies_logits=False)
+        return rollout.gpu_memory_utilization * self._gpu - self._weights - profiled - self._graphs
+
+    def _working_at_limits(self, *, copies_logits: bool) -> float:
+        per_logit = self._actor.width + FP32 * copies_logits
+        return self._working(self._rollout.max_num_batched_tokens, self._rollout.max_num_seqs, per_logit)
 
     def _working(self, tokens: int, sequences: int, per_logit: int) -> float:
         """One step of the engine: an MLP over its tokens, then a token sampled for each sequence."""
@@ -111,13 +130,10 @@ def _gathering(actor: Layout, limit: int) -> float:
 
 
 def _buckets(actor: Layout, limit: int) -> Iterator[list[int]]:
-    """The sizes of the tensors in each bucket, biases aside."""
-    shape = actor.shape
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    layer = [1, queries, keys, keys, queries, 1, *[shape.intermediate] * 3]
+    """The bytes of the tensors in each bucket."""
     bucket: list[int] = []
-    for rows in [shape.vocab, *layer * shape.layers, 1, *[shape.vocab] * actor.own_head]:
-        size = actor.width * rows * shape.hidden
+    for _, dimensions in actor.shape.tensors():
+        size = actor.width * math.prod(dimensions)
         if bucket and sum(bucket) + size > limit:
             yield bucket
             bucket = []

@@ -4,15 +4,15 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from tuner.estimate.activations import Block
+from tuner.estimate.activations import BlockMemory
 from tuner.estimate.layout import FP32, Layout
 from tuner.estimate.micro_batch import MicroBatch
 
 
 def offloaded(layout: Layout) -> float:
-    """A model's lasting copies. Parking pins exact sizes, and keeps them while the model is on the card."""
+    """A model's lasting copies. Offload pins exact sizes, and keeps them while the model is on the GPU."""
     if not layout.fsdp.offload_policy:
-        return layout.parks_weights * layout.weight_bytes + layout.parks_state * layout.optimizer_bytes
+        return layout.offloads_weights * layout.weight_bytes + layout.offloads_state * layout.optimizer_bytes
     weights = _total(_pinned_shards(layout, layout.stored_width)) if layout.on_gpu else layout.weight_bytes
     return weights + layout.optimizer_bytes
 
@@ -23,7 +23,7 @@ def pinned_pool(updates: Iterable[tuple[Layout, MicroBatch]]) -> int:
     for layout, batch in updates:
         blocks = _pinned_shards(layout, FP32) if layout.fsdp.offload_policy else Counter()
         if layout.offloads_activations:
-            block = Block(layout, batch)
+            block = BlockMemory(layout, batch)
             for index in range(layout.shape.layers - 1):
                 blocks.update(map(_rounded, block.saved(index)))
         pool |= blocks

@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from trainer.config.roles import RoleConfig
+from trainer.config.roles import RoleConfig, previews_mini_batches
 from trainer.config.schema import Config, Fsdp
-from trainer.models.shape import Shape
+from trainer.specs.families import Shape
 
 FP32 = 4
+#: Per-token columns that a pass keeps on the device without rollout correction: its inputs and outputs.
+COLUMNS = 6
 
 
 def compute_width(config: Config) -> int:
@@ -18,6 +20,8 @@ def compute_width(config: Config) -> int:
 
 @dataclass(frozen=True)
 class Layout:
+    """How one model is sharded, stored and run on a rank."""
+
     shape: Shape
     fsdp: Fsdp
     shards: int
@@ -31,12 +35,14 @@ class Layout:
     head_chunk: int  # 0 for a scalar head
     checkpointed: int | None  # the first layers, recomputed whole; None if nothing is recomputed
     offloads_activations: bool
+    columns: int = COLUMNS  # per-token columns that a pass keeps on the device at most
 
     @classmethod
     def of(cls, config: Config, role: RoleConfig, shape: Shape) -> Self:
         model, ranks, on_gpu = role.model, config.world_size, config.trainer.device == "cuda"
         shards = role.fsdp.fsdp_size if 0 < role.fsdp.fsdp_size < ranks else ranks
         whole = math.ceil(model.gradient_checkpointing_share * shape.layers - 1e-9)
+        correction = config.algorithm.rollout_correction
         return cls(
             shape=shape,
             fsdp=role.fsdp,
@@ -52,6 +58,7 @@ class Layout:
             checkpointed=whole if model.enable_gradient_checkpointing else None,
             # On a CPU they would only move within the same memory.
             offloads_activations=on_gpu and model.enable_activation_offload,
+            columns=COLUMNS + correction.weighs + correction.rejects + previews_mini_batches(config),
         )
 
     @property
@@ -70,6 +77,7 @@ class Layout:
 
     @property
     def stored_width(self) -> int:
+        """Bytes per stored weight. A trained model keeps its master weights in fp32."""
         return FP32 if self.trained else self.width
 
     @property
@@ -81,9 +89,9 @@ class Layout:
         return 2 * self.weight_bytes if self.trained else 0.0
 
     @property
-    def parks_weights(self) -> bool:
+    def offloads_weights(self) -> bool:
         return self.fsdp.param_offload and not self.fsdp.offload_policy
 
     @property
-    def parks_state(self) -> bool:
+    def offloads_state(self) -> bool:
         return self.fsdp.optimizer_offload and not self.fsdp.offload_policy

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trainer.config.roles import BATCHING_KEYS, PHASE_ROLE, UPDATES, RoleName, phases, roles
+from trainer.config.roles import engine_spec, following_role, phases, roles
 from trainer.config.schema import Config
-from trainer.models.shape import Shape
+from trainer.specs.families import Shape
+from trainer.specs.phases import BATCHING_KEYS, ENGINE_PHASES, PHASE_ROLE, UPDATES, Phase, RoleName
 from trainer.units import GIB
 from tuner.estimate import host, passes
-from tuner.estimate.allowances import CPU_PROCESS, CUDA_RUNTIME, ENGINE_PROCESS, GPU_PROCESS
+from tuner.estimate.allowances import CPU_PROCESS, CUDA_RUNTIME, GPU_PROCESS
 from tuner.estimate.correction import Correction
-from tuner.estimate.engine import Engine
+from tuner.estimate.engine import EngineMemory
 from tuner.estimate.layout import Layout
 from tuner.estimate.micro_batch import fullest
 from tuner.estimate.passes import Moment
@@ -21,6 +22,8 @@ SAVED_FILE = 2 * GIB
 
 @dataclass(frozen=True)
 class PhaseMemory:
+    """What one rank holds at a phase's peak."""
+
     parts: dict[str, float]  # in GiB
     moment: str  # when in the phase the peak comes
 
@@ -32,68 +35,80 @@ class PhaseMemory:
 class MemoryModel:
     """Predicts a trial's ``need_gib``: allocated memory plus what is not torch's; on CPU, resident size."""
 
-    def __init__(self, shapes: dict[RoleName, Shape], card_gib: float) -> None:
-        self.shapes, self.card_gib = shapes, card_gib
+    def __init__(self, shapes: dict[RoleName, Shape], gpu_gib: float) -> None:
+        self.shapes, self.gpu_gib = shapes, gpu_gib
         self._correction = Correction()
+        self._known_residents: dict[tuple[object, ...], dict[str, set[RoleName]]] = {}
 
     def phases(self, config: Config) -> dict[str, PhaseMemory]:
-        job = _Job(config, self.shapes, self.card_gib)
-        return {name: job.memory(name, held, *self._correction.of(name)) for name, held in job.residents()}
+        """The estimate for each phase of the job's step."""
+        job = _Job(config, self.shapes, self.gpu_gib)
+        residents = self._residents(job).items()
+        return {name: job.memory(name, held, *self._correction.of(name)) for name, held in residents}
 
     def host_gib(self, config: Config) -> float:
-        """Summed over the ranks of a node."""
+        """The host memory that the ranks of one node need together."""
         ranks = config.trainer.n_gpus_per_node
         if config.trainer.device == "cpu":
             return ranks * max(phase.need_gib for phase in self.phases(config).values())
-        job = _Job(config, self.shapes, self.card_gib)
+        job = _Job(config, self.shapes, self.gpu_gib)
         actor = job.layouts["actor"]
         return (ranks * job.on_host() + min(SAVED_FILE, actor.width * actor.parameters)) / GIB
 
     def engine_problem(self, config: Config) -> str | None:
-        """Why vLLM could not start with its share of the card, if so."""
-        return _Job(config, self.shapes, self.card_gib).engine.problem()
+        """Why vLLM could not start with its ``gpu_memory_utilization``, if so."""
+        return _Job(config, self.shapes, self.gpu_gib).engine.problem()
 
     def kv_tokens(self, config: Config) -> int:
         """The tokens that one engine's cache holds."""
-        return _Job(config, self.shapes, self.card_gib).engine.cache_tokens
+        return _Job(config, self.shapes, self.gpu_gib).engine.cache_tokens
 
     def observe(self, config: Config, phase: str, need_gib: float) -> None:
         """Correct later predictions by a measurement. Phases outside the step teach nothing."""
-        job = _Job(config, self.shapes, self.card_gib)
-        if (held := dict(job.residents()).get(phase)) is not None:
+        job = _Job(config, self.shapes, self.gpu_gib)
+        if (held := self._residents(job).get(phase)) is not None:
             prior = job.memory(phase, held)
             self._correction.add(phase, prior.parts["activations"], prior.need_gib, need_gib)
 
+    def _residents(self, job: "_Job") -> dict[str, set[RoleName]]:
+        """The models on the GPU in each phase. It is cached, because most of a search's configs agree."""
+        key = (job.order, tuple(job.roles), job.config.trainer.offload_prefetch)
+        if key not in self._known_residents:
+            self._known_residents[key] = dict(job.residents())
+        return self._known_residents[key]
+
 
 class _Job:
-    def __init__(self, config: Config, shapes: dict[RoleName, Shape], card_gib: float) -> None:
+    """One config, with the sizes that all its phases' estimates start from."""
+
+    def __init__(self, config: Config, shapes: dict[RoleName, Shape], gpu_gib: float) -> None:
         self.config, self.roles, self.order = config, roles(config), phases(config)
         self.layouts = {name: Layout.of(config, role, shapes[name]) for name, role in self.roles.items()}
-        self.engine = Engine(config, self.layouts["actor"], card_gib)
+        self.engine = EngineMemory(config, self.layouts["actor"], gpu_gib)
         self.on_gpu = config.trainer.device == "cuda"
 
     def residents(self) -> Iterator[tuple[str, set[RoleName]]]:
-        """Each phase, with the models that would be fetched for it if they were parked."""
+        """Each phase, with the models that would be fetched for it if they were offloaded."""
         kept: set[RoleName] = set()
-        for at, phase in enumerate(self.order):
-            later = (name for name in self.order[at + 1 :] + self.order if name == "gen" or self._role(name))
-            role, following = self._role(phase), self._role(next(later))
+        for phase in self.order:
+            role, following = self._role(phase), following_role(self.config, phase)
             if role:
                 kept.add(role)
-            if following and self.config.trainer.offload_prefetch and phase not in ("update_weights", "gen"):
+            if following and self.config.trainer.offload_prefetch and phase not in ENGINE_PHASES:
                 kept.add(following)
             yield phase, set(kept)
             if role and role != following:
                 kept.remove(role)
 
     def memory(self, phase: str, held: set[RoleName], offset: float = 0.0, scale: float = 0.0) -> PhaseMemory:
+        """The phase's peak, corrected by ``offset`` GiB and by ``scale`` times its activations."""
         peak = max(self._moments(phase), key=lambda moment: moment.total + scale * moment.activations)
         updated = self._role(phase) if phase in UPDATES else None
         weights = optimizer = 0.0
         for name, layout in self.layouts.items():
             if not layout.fsdp.offload_policy:
-                weights += layout.weight_bytes * (name in held or not layout.parks_weights)
-                optimizer += layout.optimizer_bytes * (name == updated or not layout.parks_state)
+                weights += layout.weight_bytes * (name in held or not layout.offloads_weights)
+                optimizer += layout.optimizer_bytes * (name == updated or not layout.offloads_state)
         parts = {
             "weights": weights,
             "optimizer": optimizer,
@@ -111,7 +126,7 @@ class _Job:
         return PhaseMemory({name: size / GIB for name, size in parts.items()}, peak.name)
 
     def on_host(self) -> float:
-        """Of one rank that computes on a GPU."""
+        """The bytes of host memory that one rank needs if it computes on a GPU."""
         updates = [(phase, name) for phase in UPDATES if (name := self._role(phase))]
         pool = host.pinned_pool(
             (self.layouts[name], batch)
@@ -121,17 +136,16 @@ class _Job:
         return self._process() + sum(map(host.offloaded, self.layouts.values())) + pool
 
     def _process(self) -> float:
-        uses_vllm = self.config.actor_rollout_ref.rollout.name == "vllm"
-        return (GPU_PROCESS if self.on_gpu else CPU_PROCESS) + ENGINE_PROCESS * uses_vllm
+        return (GPU_PROCESS if self.on_gpu else CPU_PROCESS) + engine_spec(self.config).host_bytes
 
     def _role(self, phase: str) -> RoleName | None:
         name = PHASE_ROLE.get(phase)
         return name if name in self.roles else None
 
     def _moments(self, phase: str) -> tuple[Moment, ...]:
-        if phase == "update_weights":
+        if phase == Phase.UPDATE_WEIGHTS:
             return (self.engine.loading(),)
-        if phase == "gen":
+        if phase == Phase.GEN:
             return (self.engine.generating(),)
         if phase in BATCHING_KEYS and (name := self._role(phase)):
             return tuple(

@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
-from trainer.config.roles import UPDATES, Batching, RoleConfig, batching
+from trainer.config.roles import Batching, RoleConfig, batching
 from trainer.config.schema import Config
+from trainer.specs.phases import UPDATES, Phase
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """On one rank. Under Ulysses a rank has as many tokens, though they are slices of its peers' rows."""
+    """The sizes of one rank's micro-batch. Under Ulysses its tokens are slices of its group's sequences."""
 
     tokens: int
     keys: int  # more than the tokens where responses share a prompt, whose keys each one copies
@@ -22,9 +23,9 @@ class MicroBatch:
 
 
 def fullest(config: Config, phase: str, role: RoleConfig) -> list[MicroBatch]:
-    """The one with the longest rows; and where prompts are shared, also the one with the most keys."""
+    """The micro-batches with the longest rows, the most response tokens and the most keys."""
     prompt, response = config.data.max_prompt_length, config.data.max_response_length
-    if phase == "reward":
+    if phase == Phase.REWARD:
         prompt, response = config.reward.reward_model.max_length or config.max_sequence_length, 1
     batch, ranks, n = config.data.train_batch_size, config.world_size, config.actor_rollout_ref.rollout.n
     prompts = role.learner.ppo_mini_batch_size if role.learner and phase in UPDATES else batch
@@ -32,20 +33,43 @@ def fullest(config: Config, phase: str, role: RoleConfig) -> list[MicroBatch]:
     packed = role.model.use_remove_padding
     group = n if packed and role.model.share_prompts else 1
     cells = math.ceil(batch * n / ranks) * role.ulysses * response
-    fill = partial(_fill, batching(config, phase), prompt, response, held, group, packed, cells)
-    long, short = fill(short=False), fill(short=group > 1)
-    return [long, short] if short.keys > long.keys else [long]
+    limit = batching(config, phase)
+    fill = partial(_fill, limit, held, group, packed, cells)
+    long = fill(prompt, response, short=False)
+    found = [long]
+    if limit.max_tokens:
+        lengths = _mostly_response(limit.max_tokens, prompt, response, held, group, packed)
+        answers = fill(*lengths, short=False)
+        if answers.tokens > long.tokens or (answers.outputs > long.outputs and response > 1):
+            found.append(answers)
+    if (short := fill(prompt, response, short=group > 1)).keys > long.keys:
+        found.append(short)
+    return found
+
+
+def _mostly_response(
+    cap: int, prompt: int, response: int, held: int, group: int, packed: bool
+) -> tuple[int, int]:
+    """The prompt and response lengths that fill ``cap`` tokens with as many response tokens as can be.
+
+    Only those go through the last MLP and the head, so short prompts can need more memory than long ones.
+    """
+    rows = min(held, math.ceil(cap / response))
+    if not packed:  # padded rows are all as long as each other, and none can be cut to fit
+        response = min(response, cap // rows)
+    room = (cap - rows * (response - 1)) / math.ceil(rows / group)
+    return max(1, min(prompt, math.ceil(room) if packed else math.floor(room))), response
 
 
 @lru_cache(maxsize=4096)
 def _fill(
     limit: Batching,
-    prompt: int,
-    response: int,
     held: int,
     group: int,
     packed: bool,
     cells: int,
+    prompt: int,
+    response: int,
     *,
     short: bool,
 ) -> MicroBatch:

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
-from tuner.estimate.activations import Block, inputs, logits
+from tuner.estimate.activations import BlockMemory, inputs, logits
 from tuner.estimate.layout import FP32, Layout
 from tuner.estimate.micro_batch import MicroBatch
 
 
 @dataclass(frozen=True)
 class Moment:
-    """In bytes."""
+    """One point of a phase at which memory may peak, with the bytes that are held then."""
 
     name: str
     activations: float = 0.0  # all that grows with the tokens in a micro-batch
@@ -20,22 +20,25 @@ class Moment:
     head: float = 0.0
     engine: float = 0.0
 
-    @property
+    @cached_property
     def total(self) -> float:
         return self.activations + self.gathered + self.gradients + self.head + self.engine
 
 
 @lru_cache(maxsize=4096)
 def moments(layout: Layout, batch: MicroBatch, *, update: bool) -> tuple[Moment, ...]:
+    """The possible peaks of an update, or of a forward pass, over this micro-batch."""
     return tuple(_Update(layout, batch).moments() if update else _Forward(layout, batch).moments())
 
 
 class _Pass:
+    """The sizes that a forward pass and an update have in common."""
+
     def __init__(self, layout: Layout, batch: MicroBatch) -> None:
         self.layout, self.batch, self.width = layout, batch, layout.width
         self.layers, self.layer = layout.shape.layers, layout.shape.layer_parameters
         self.table = layout.shape.embedding_parameters
-        self.block, self.last = Block(layout, batch), Block(layout, batch, last=True)
+        self.block, self.last = BlockMemory(layout, batch), BlockMemory(layout, batch, last=True)
         self.inputs = inputs(layout, batch)
         self.reshards = layout.fsdp.reshard_after_forward
         self.root = self.width * self.table * layout.tied
@@ -55,7 +58,7 @@ class _Pass:
 
 
 class _Forward(_Pass):
-    """A unit's gather buffer lives until the next unit's has been copied out."""
+    """A pass with no gradients. An FSDP unit's gather buffer lives until the next unit's is copied out."""
 
     def moments(self) -> Iterator[Moment]:
         yield from self._gathering()
@@ -82,7 +85,7 @@ class _Forward(_Pass):
             whole = self._held(self.layers) + self.buffer(self.layer) + self.gathering_table()
             yield Moment("gathering the head", self.inputs + self.last.output, whole)
 
-    def _layer(self, index: int, block: Block, following: int) -> Moment:
+    def _layer(self, index: int, block: BlockMemory, following: int) -> Moment:
         buffers = self.buffer(self.layer) + self.buffer(following) * self.layout.fsdp.forward_prefetch
         whole = self._held(index) + self.width * self.layer + buffers
         if not self.reshards and self.batch.more_follow:  # later micro-batches find every unit whole
@@ -101,8 +104,9 @@ class _Update(_Pass):
         super().__init__(layout, batch)
         self.head = self.table * layout.own_head
         self.unsynced = layout.fsdp.use_no_sync_for_gradient_accumulation and batch.more_follow
-        # Replicas meet once a mini-batch, and until then even offloaded gradients wait on the card.
-        self.keeps_shards = not (layout.fsdp.offload_policy and layout.on_gpu) or layout.replicas > 1
+        # Offloaded gradients wait on the GPU for the last micro-batch, unless they add up on the host.
+        waiting = batch.more_follow and not layout.fsdp.accumulate_on_host
+        self.keeps_shards = waiting or not (layout.fsdp.offload_policy and layout.on_gpu)
         self.whole = layout.checkpointed or 0
         self.each_saves = sum(self.block.saved(self.whole))
 

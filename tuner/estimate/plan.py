@@ -4,26 +4,30 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
-from trainer.config.rules import checked_shapes
 from trainer.config.schema import Config
+from trainer.pretrained.checks import checked_shapes
 from tuner.estimate.advice import cheapest_fix
-from tuner.estimate.allowances import HEADROOM
 from tuner.estimate.memory import MemoryModel, PhaseMemory
+from tuner.space.definition import HEADROOM
 
 
 @dataclass(frozen=True)
 class Machine:
-    card_gib: float  # on CPU, what one rank may use
+    """The memory that a job is planned for."""
+
+    gpu_gib: float  # on CPU, what one rank may use
     origin: str  # where that figure comes from
-    host_gib: float | None = None  # None: another machine, whose host is not judged
+    host_gib: float | None = None  # None: another machine, whose host is not checked
 
     @property
     def usable_gib(self) -> float:
-        return self.card_gib * (1 - HEADROOM)
+        return self.gpu_gib * (1 - HEADROOM)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """What ``tuner plan`` reports: each phase's estimated memory, and what to change if it does not fit."""
+
     config: Config
     machine: Machine
     phases: dict[str, PhaseMemory]
@@ -31,12 +35,13 @@ class Plan:
     kv_tokens: int
     obstacles: list[str]  # why it does not fit
     fix: dict[str, Any] | None
-    fixed_need_gib: float | None = None
+    fixed_gpu_gib: float | None = None
     fixed_host_gib: float | None = None
 
     @classmethod
     def of(cls, config: Config, machine: Machine) -> Self:
-        model, usable = MemoryModel(checked_shapes(config), machine.card_gib), machine.usable_gib
+        """Estimate the job's memory, and look for a fix if the machine has too little."""
+        model, usable = MemoryModel(checked_shapes(config), machine.gpu_gib), machine.usable_gib
         phases, host, host_limit = model.phases(config), model.host_gib(config), machine.host_gib or math.inf
         name, peak = _fullest(phases)
         obstacles = [f"{name} needs {peak.need_gib:.1f} GiB ({peak.moment})."] * (peak.need_gib > usable)
@@ -65,7 +70,7 @@ class Plan:
             "fits": not self.obstacles,
             "basis": "estimated",
             "phases": phases,
-            "card_gib": round(self.machine.card_gib, 3),
+            "card_gib": round(self.machine.gpu_gib, 3),
             "card_origin": self.machine.origin,
             "usable_gib": round(self.machine.usable_gib, 3),
             "host_gib": round(self.host_gib, 3),
@@ -82,7 +87,7 @@ class Plan:
         unit = "GPU" if config.trainer.device == "cuda" else "CPU rank"
         return [
             f"{config.actor_rollout_ref.model.path} on {ranks} {unit}{'s' * (ranks > 1)} "
-            f"of {machine.card_gib:.1f} GiB ({machine.origin})",
+            f"of {machine.gpu_gib:.1f} GiB ({machine.origin})",
             f"Estimated GiB on one {unit} at each phase's peak, with every sequence at its maximum length:",
         ]
 
@@ -102,10 +107,10 @@ class Plan:
 
     def _verdict(self) -> list[str]:
         machine, sequences = self.machine, self.kv_tokens // self.config.max_sequence_length
-        there = f"of {machine.host_gib:.1f}" if machine.host_gib else "(not judged)"
+        there = f"of {machine.host_gib:.1f}" if machine.host_gib else "(not checked)"
         lines = [
-            f"Host memory: {self.host_gib:.1f} GiB a node {there}.",
-            f"KV cache: {self.kv_tokens:,} tokens an engine, or {sequences:,} full sequences.",
+            f"Host memory: {self.host_gib:.1f} GiB per node {there}.",
+            f"KV cache: {self.kv_tokens:,} tokens per engine, or {sequences:,} full sequences.",
             "",
         ]
         usable = f"{machine.usable_gib:.1f} GiB that {HEADROOM:.0%} headroom leaves"
@@ -120,7 +125,7 @@ class Plan:
             ]
         return [
             *lines,
-            f"The cheapest change that fits ({self.fixed_need_gib:.1f} GiB, "
+            f"The cheapest change that fits ({self.fixed_gpu_gib:.1f} GiB, "
             f"and {self.fixed_host_gib:.1f} on the host):",
             *(f"  {key}={str(value).lower()}" for key, value in self.fix.items()),
         ]

@@ -1,21 +1,28 @@
-"""The first screen: what to change, how much faster it is, how sure that is, and how close to OOM."""
+"""The first screen: what to change, how much faster it is, how sure that is, and whether it fits."""
 
 from dataclasses import dataclass
 
+from tuner.control import describe_drift
 from tuner.records import BEST_FILE, StudyRecord
 from tuner.report.comparison import Comparison
-from tuner.report.words import MISSING, STATUS, count, memory_name, number, percent, throughput_unit
+from tuner.report.failures import OUT_OF_MEMORY, with_final_outcomes
+from tuner.report.margins import Margin, margins
+from tuner.report.series import worst_case
+from tuner.report.words import MISSING, STATUS, count, number, percent, throughput_unit
 
 
 @dataclass(frozen=True)
 class Answer:
+    """One question on the report's first screen, with its answer as a figure and a sentence."""
+
     question: str
     figure: str
     detail: str
-    fill: float | None = None  # of a meter, from 0 to 1
+    margins: tuple[Margin, ...] = ()  # each is drawn as a meter
 
 
 def headline(study: StudyRecord, comparison: Comparison) -> str:
+    """The report's title: the study's outcome in a few words."""
     result, settings = study.result, count(len(comparison.changed), "setting")
     if result is None:
         return {
@@ -23,45 +30,51 @@ def headline(study: StudyRecord, comparison: Comparison) -> str:
             "failed": "The search failed",
             "interrupted": "The search was interrupted",
         }.get(study.state, "The search has not finished")
+    if result.machine_drift and result.verdict != "baseline_unsafe":
+        return "The gain is not confirmed"
     if result.verdict == "keep":
         return "Keep your settings"
-    if result.verdict == "faster" and result.gain is not None:
-        return f"Change {settings} for {percent(result.gain - 1)} more throughput"
+    if result.verdict == "faster" and comparison.gain is not None:
+        return f"Change {settings} for {percent(comparison.gain - 1)} more throughput"
     if result.verdict == "baseline_unsafe":
         return f"Change {settings} to fit in the worst case"
     return f"Change {settings} to make the job run"
 
 
 def answers(study: StudyRecord, comparison: Comparison) -> list[Answer]:
+    """The four questions of the first screen, with their answers."""
     return [
         Answer("What should I change?", *_change(study, comparison)),
         Answer("How much faster is it?", *_speed(study, comparison)),
         Answer("How sure is that?", *_certainty(study, comparison)),
-        Answer("How close am I to OOM?", *_margin(study, comparison)),
+        Answer("Will it fit?", *_fit(study, comparison)),
     ]
 
 
 def caveats(study: StudyRecord) -> list[str]:
-    """What stood in for the real thing, in a few words each."""
+    """Short labels for the ways in which the measurements differ from a real run."""
     method = study.method
     labels = {
         f"Emulated: rank 0 of {study.job.world_size}, network not measured": method.emulated,
         f"Memory capped at {method.gpu_memory_gib or 0:g} GiB": method.gpu_memory_gib is not None,
         "Random weights": method.random_weights,
         "Assumed response lengths": method.lengths == "assumed",
-        "The card was shared during some trials": any(trial.disturbed for trial in study.trials),
+        "The GPU was shared during some trials": any(trial.disturbed for trial in study.trials),
     }
     return [label for label, applies in labels.items() if applies]
 
 
 def _change(study: StudyRecord, comparison: Comparison) -> tuple[str, str]:
+    """The figure and the sentence that say what to change."""
     settings = count(len(comparison.changed), "setting")
     if study.result and comparison.changed:
         return settings, f"{BEST_FILE} has them, with the rest of your job."
+    if study.result and study.result.machine_drift:
+        return "Nothing yet", f"{BEST_FILE} holds your settings until a gain is confirmed."
     if study.result and len(study.trials) == 1:
         return "Nothing", "Nothing else was tried: raise --trials or --budget."
     if study.result and study.result.gain is None and study.failed_late:
-        return "Nothing", "The best alternatives failed the worst-case check or the finals."
+        return "Nothing", "The best alternatives failed the worst-case check or the confirmation runs."
     if study.result:
         return "Nothing", f"No trial beat your settings beyond the noise. {BEST_FILE} holds them."
     if study.state == "nothing_fits":
@@ -73,22 +86,25 @@ def _change(study: StudyRecord, comparison: Comparison) -> tuple[str, str]:
 
 
 def _speed(study: StudyRecord, comparison: Comparison) -> tuple[str, str]:
+    """The figure and the sentence that say how much faster the best config is."""
     before, after, unit = comparison.before, comparison.after, throughput_unit(study)
     if after is None:
-        return MISSING, "No config has qualified."
-    step = f"{number(after.step_seconds, 's')} a step"
+        return MISSING, "No config has been found to fit."
+    step = f"{number(after.step_seconds, 's')} per step"
+    if study.result and study.result.machine_drift:
+        return "Not known", f"{BEST_FILE} took {step} on a machine that was not steady."
     if study.result and study.result.verdict == "keep":
         return "No clear gain", f"Your settings take {step}, at {number(after.throughput, unit)}."
-    if before is None:
+    if before is None or comparison.gain is None:
         outcome = STATUS[study.trials[0].status].lower()
         why = "could not be timed" if study.trials[0].status == "ok" else f"did not run ({outcome})"
         return step, f"{number(after.throughput, unit)}. Your settings {why}."
-    gain = study.result.gain if study.result and study.result.gain else after.throughput / before.throughput
     detail = f"{number(before.step_seconds, 's')} → {step}, at {number(after.throughput, unit)}."
-    return percent(gain - 1, "+") + ("" if study.result else " so far"), detail
+    return percent(comparison.gain - 1, "+") + ("" if study.result else " so far"), detail
 
 
 def _certainty(study: StudyRecord, comparison: Comparison) -> tuple[str, str]:
+    """The figure and the sentence that say how well the gain is confirmed."""
     result = study.result
     if result is None:
         if comparison.after is None:
@@ -97,38 +113,44 @@ def _certainty(study: StudyRecord, comparison: Comparison) -> tuple[str, str]:
             "Not confirmed",
             "These are short trials, scaled to your batch. No whole step has confirmed them.",
         )
+    if result.machine_drift:
+        return "Not confirmed", describe_drift(result.machine_drift)
     if not result.best.repeats:
         return "Not confirmed", "The time is a short trial's, scaled to your batch. No whole step was timed."
     steps = count(result.best.repeats, "whole step")
     if result.gain is None or result.spread is None:
         took = [
-            r.seconds for final in study.finals if final.trial == result.best.trial for r in final.repeats
+            r.seconds for record in study.finals if record.trial == result.best.trial for r in record.repeats
         ]
         span = f" They took {number(min(took))} to {number(max(took), 's')}." if len(took) > 1 else ""
         return steps, f"The time is their median.{span}"
     where = "outside" if abs(result.gain - 1) > result.spread else "inside"
     subject = (
-        f"The best rival's {percent(result.gain - 1, '+')}" if result.verdict == "keep" else "The difference"
+        f"The best candidate's {percent(result.gain - 1, '+')}"
+        if result.verdict == "keep"
+        else "The difference"
     )
     detail = f"{subject} is {where} the noise, over {steps} each, run in turn."
     if result.pooled_generation:
-        detail += " Generation does the same work in both, and counts at one median."
+        detail += " Generation does the same work under both, so both use its median time."
     return f"± {percent(result.spread)}", detail
 
 
-def _margin(study: StudyRecord, comparison: Comparison) -> tuple[str, str, float | None]:
-    after, card = comparison.after, study.hardware.card_gib
-    if after is None:
-        failed = sum(trial.status in ("oom", "host_oom") for trial in study.trials)
+def _fit(study: StudyRecord, comparison: Comparison) -> tuple[str, str, tuple[Margin, ...]]:
+    """The figure and the sentence that say where memory is tightest, and the margins behind them."""
+    if comparison.after is None:
+        failed = sum(trial.status in OUT_OF_MEMORY for trial in with_final_outcomes(study).trials)
         figure = "Does not fit" if study.state == "nothing_fits" else MISSING
-        return figure, f"{failed} of {count(len(study.trials), 'trial')} ran out of memory.", None
-    worst = study.result.worst_case_need_gib if study.result else None
-    need = max((gib for gib in (worst, after.need_gib) if gib is not None), default=None)
-    when = "with every response at its maximum length" if worst is not None else "with no worst-case check"
-    if need is None:
-        return "Not measured", "Memory could not be read on this machine.", None
-    if card is None:
-        host = number(study.hardware.host_gib, "GiB")
-        return f"{number(need, 'GiB')} used", f"{memory_name(study)}, {when}. The host has {host}.", None
-    detail = f"Needs {number(need)} of {number(card, 'GiB')}, {when}."
-    return f"{number(card - need, 'GiB')} spare", detail, min(1.0, need / card)
+        return figure, f"{failed} of {count(len(study.trials), 'trial')} ran out of memory.", ()
+    if not (found := tuple(margins(study, comparison))):
+        return "Not measured", "Memory could not be read on this machine.", ()
+    tightest = max(found, key=lambda margin: margin.used)
+    checked = worst_case(study, comparison.after.trial)
+    when = "with every response at its maximum length" if checked else "with no worst-case check"
+    if tightest.spare_gib >= 0:
+        where = f"The {tightest.place} is tighter" if len(found) > 1 else f"On the {tightest.place}"
+        return f"{number(tightest.spare_gib, 'GiB')} spare", f"{where}, {when}.", found
+    lack = f"is {number(-tightest.spare_gib, 'GiB')} short, {when}."
+    if tightest.place == "host":
+        return "Not on this host", f"The search's host {lack}", found
+    return "Does not fit", f"The {tightest.place} {lack}", found

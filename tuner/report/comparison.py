@@ -1,35 +1,49 @@
 """The user's settings beside the best ones, and what each changed knob saved."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from trainer.config.roles import BATCHING_KEYS, PHASE_ROLE
-from tuner.records import Knobs, Measured, StudyRecord, TrialRecord, Value
+from trainer.specs.phases import BATCHING_KEYS
+from tuner.control import acts_on
+from tuner.records import ConfirmationRecord, Knobs, Measured, StudyRecord, TrialRecord, Value
+from tuner.report.failures import FAILED, late_failures
 from tuner.space.knobs import KNOBS
 
-#: These knobs change the moves to and from the host, which are timed apart, and no computation.
-_MOVES = ("param_offload", "optimizer_offload", "offload_prefetch")
+#: These knobs change only the time spent on offload, which is measured apart from computation.
+_OFFLOAD_KNOBS = ("param_offload", "optimizer_offload", "offload_prefetch")
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """``after`` is the emitted config, or the best so far in a study that has not finished."""
+    """The user's settings (``before``) and the emitted config or the best so far (``after``)."""
 
     before: Measured | None
     after: Measured | None
     changed: Knobs
 
+    @property
+    def gain(self) -> float | None:
+        """How many times faster ``after`` is: the one figure that the headline and the tables show."""
+        return self.before.step_seconds / self.after.step_seconds if self.before and self.after else None
+
+    def counted_seconds(self, record: ConfirmationRecord) -> float | None:
+        """A config's median step time as the gain counts it: unchanged phases take the same time in both."""
+        sides = {side.trial: side.step_seconds for side in (self.before, self.after) if side and self.changed}
+        return sides.get(record.trial, record.seconds) if record.repeats else None
+
 
 @dataclass
 class Change:
-    """One decision. The keys that say how a pass is batched count as one."""
+    """One changed setting. The keys that say how a pass is batched count as one setting."""
 
     settings: dict[str, tuple[Value, Value]]  # before and after
     phases: list[str]
     keys: list[str]  # all of the decision's keys, changed or not
     alone: float | None = None  # seconds saved between trials that differ in it and no other of its group
+    required: bool = False  # the user's settings do not fit, and no trial fitted with fewer such changes
 
 
 @dataclass
@@ -37,8 +51,8 @@ class Group:
     """Changes that act on the same phases, so that only their joint saving was measured."""
 
     changes: list[Change]
-    moves: bool = False  # they act on the moves to and from the host
-    saved: float | None = None  # seconds a step
+    offload: bool = False  # they change the time spent on offload, and no computation
+    saved: float | None = None  # seconds per step, against the user's settings or else the reference trial
 
     @property
     def phases(self) -> list[str]:
@@ -46,6 +60,7 @@ class Group:
 
 
 def compare(study: StudyRecord) -> Comparison:
+    """Compare the user's settings with the study's result, or with its best trial so far."""
     if study.result:
         return Comparison(study.result.baseline, study.result.best, study.result.changed)
     best = study.best_trial if study.state != "nothing_fits" else None
@@ -67,35 +82,55 @@ def _measured(trial: TrialRecord | None) -> Measured | None:
     )
 
 
-def acts_on(study: StudyRecord, key: str) -> list[str]:
-    """The phases whose time a knob changes. A model's layout changes only the memory of other phases."""
-    knob, names = KNOBS.get(key), study.space.phases.get(key, [])
-    if knob and knob.phases is None:
-        return [name for name in names if PHASE_ROLE.get(name) == knob.role]
-    return names
-
-
-def rivals(study: StudyRecord, phases: Collection[str], own: Collection[str]) -> list[str]:
+def other_knobs(study: StudyRecord, phases: Collection[str], own: Collection[str]) -> list[str]:
     """The searched keys, other than ``own``, that also change the time of these phases."""
     return [key for key in study.space.values if key not in own and set(acts_on(study, key)) & set(phases)]
 
 
-def least_change(study: StudyRecord) -> Knobs:
-    """Where the user's settings failed, the fewest changes with which a trial ran."""
-    if not study.trials or study.trials[0].status == "ok":
-        return {}
-    fitting = (_changed(study, trial.knobs) for trial in study.trials if trial.status == "ok")
-    return min(fitting, key=len, default={})
+def memory_effect(study: StudyRecord, key: str, value: Value) -> int:
+    """1 if this value takes more memory than the user's, -1 if it takes less, and 0 if that is not known."""
+    memory, own = KNOBS[key].memory if key in KNOBS else None, study.job.value(key)
+    if memory is None or value is None or own is None or value == own:
+        return 0
+    new, old = (math.inf if size == -1 else size for size in (value, own))  # a group of -1 is all the ranks
+    return memory.direction if new > old else -memory.direction
+
+
+def reference_trial(study: StudyRecord, comparison: Comparison) -> TrialRecord | None:
+    """Where the user's settings do not fit, the trial that fitted with the fewest of the best one's fixes."""
+    if comparison.after is None or not _baseline_failed(study):
+        return None
+    failed, fixes = late_failures(study), _fixes(study, comparison.changed)
+    fitting = [t for t in study.trials[1:] if t.status == "ok" and t.number not in failed]
+    within = [trial for trial in fitting if _fixes(study, trial.knobs) <= fixes]
+    return min(within, key=lambda trial: len(_fixes(study, trial.knobs)), default=None)
+
+
+def _baseline_failed(study: StudyRecord) -> bool:
+    if study.result:
+        return study.result.verdict in ("no_baseline", "baseline_unsafe")
+    return study.trials[0].status in FAILED or 0 in late_failures(study)
+
+
+def _fixes(study: StudyRecord, knobs: Knobs) -> set[str]:
+    """The changed keys that could cure the failure of the user's settings."""
+    status = late_failures(study).get(0, study.trials[0]).status
+    full_gpu = status in ("ok", "oom")  # settings that ran can still leave no headroom
+    changed = _changed(study, knobs).items()
+    return {key for key, value in changed if not (full_gpu and memory_effect(study, key, value) > 0)}
 
 
 def groups(study: StudyRecord, comparison: Comparison) -> list[Group]:
-    """The changed knobs: first those that saved most or, with no baseline, that let the job run."""
-    found = _grouped(_changes(study, comparison))
-    if comparison.before and comparison.after:
-        _credit(study, found, comparison.before, comparison.after)
-        return sorted(found, key=lambda group: -(group.saved or 0.0))
-    needed = least_change(study).keys()
-    return sorted(found, key=lambda group: not any(needed & change.keys for change in group.changes))
+    """Group the changed knobs. Those that let the job fit come first, and the rest by time saved."""
+    changes, reference = _changes(study, comparison), reference_trial(study, comparison)
+    for change in changes:
+        change.required = bool(reference and _fixes(study, reference.knobs) & change.settings.keys())
+    found, before, after = _grouped(changes), comparison.before, comparison.after
+    if after and reference and not before and not (study.result and study.result.machine_drift):
+        before, after = _measured(reference), _measured(study.trials[after.trial])
+    if before and after:
+        _credit(study, found, before, after)
+    return sorted(found, key=lambda group: (not any(c.required for c in group.changes), -(group.saved or 0)))
 
 
 def _changed(study: StudyRecord, knobs: Knobs) -> Knobs:
@@ -113,24 +148,24 @@ def _changes(study: StudyRecord, comparison: Comparison) -> list[Change]:
 
 
 def _grouped(changes: list[Change]) -> list[Group]:
-    """Join changes that share a phase. All moves are one group, since one role leaves as another comes."""
-    movers = [change for change in changes if change.keys[0].endswith(_MOVES)]
+    """Join changes that share a phase. All offload is one group, since the models' transfers overlap."""
+    offloads = [change for change in changes if change.keys[0].endswith(_OFFLOAD_KNOBS)]
     found: list[Group] = []
-    for change in [change for change in changes if change not in movers]:
+    for change in [change for change in changes if change not in offloads]:
         touching = [group for group in found if set(group.phases) & set(change.phases)]
         joined = Group([*(other for group in touching for other in group.changes), change])
         found = [*(group for group in found if group not in touching), joined]
-    return [*found, Group(movers, moves=True)] if movers else found
+    return [*found, Group(offloads, offload=True)] if offloads else found
 
 
 def _credit(study: StudyRecord, found: list[Group], before: Measured, after: Measured) -> None:
-    """Give each phase's measured saving to the group that acts on it."""
+    """Attribute each phase's measured saving to the group that acts on it."""
     both = {name: (old, after.phases[name]) for name, old in before.phases.items() if name in after.phases}
-    apart = any(group.moves for group in found)
+    apart = any(group.offload for group in found)
     moved = {name: (old.offload_seconds - new.offload_seconds) * apart for name, (old, new) in both.items()}
     computed = {name: old.seconds - new.seconds - moved[name] for name, (old, new) in both.items()}
     for group in found:
-        if group.moves:
+        if group.offload:
             group.saved = sum(moved.values())
             continue
         group.saved = sum(computed.get(name, 0.0) for name in group.phases)
@@ -141,7 +176,7 @@ def _credit(study: StudyRecord, found: list[Group], before: Measured, after: Mea
 
 def _saved_alone(study: StudyRecord, change: Change) -> float | None:
     """The median saving between trials that differ, for its phases, in this change only."""
-    others = rivals(study, change.phases, change.keys)
+    others = other_knobs(study, change.phases, change.keys)
     timed = [t for t in study.trials if all(p in t.phases and not t.phases[p].gave_up for p in change.phases)]
     before = {key: study.job.value(key) for key in change.keys}
     after = before | {key: value for key, (_, value) in change.settings.items()}

@@ -1,32 +1,66 @@
 """Writes ``report.html``: one file that needs no network."""
 
+import hashlib
+import os
+import re
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from trainer.config.keys import nest
-from trainer.files import replace_file
-from trainer.yamlfile import dump_yaml
-from tuner.records import StudyRecord, load_study
-from tuner.report import search_plots, series, step_plots, words
+from trainer.config.roles import estimator_spec
+from trainer.system.files import replace_file
+from tuner.control import controlled_result
+from tuner.records import StudyRecord, foreign_file_error, load_study, without_secrets
+from tuner.report import failures, search_plots, series, step_plots, words
 from tuner.report.answers import answers, caveats, headline
-from tuner.report.comparison import compare, groups, least_change
+from tuner.report.comparison import compare, groups, reference_trial
+from tuner.report.margins import host_scale, node_host_gib
+from tuner.report.reasons import reason
+from tuner.report.settings import as_overrides, as_yaml, held_settings
+from tuner.report.time_saved import time_saved
 
 REPORT_FILE = "report.html"
 _ASSETS = Path(__file__).with_name("assets")
+#: A page ends its head with the checksum of all the rest, which shows whether anybody has edited it.
+_CHECKSUM_TAG = re.compile(rb'<meta name="tuner-sha256" content="(\w*)">\n')
+#: The first release's pages have no checksum, and are known by this.
+_HEADER = b'<main>\n<header>\n  <p class="eyebrow"><b>tuner</b> <span>'
 
 
 def write_report(folder: Path) -> Path:
     """Build the page from the study in ``folder``, finished or not, and return its path."""
-    path = folder / REPORT_FILE
-    replace_file(path, render(load_study(folder)))
-    return path
+    page = render(load_study(folder)).encode(errors="replace")
+    tag = f'<meta name="tuner-sha256" content="{hashlib.sha256(page).hexdigest()}">\n'
+    check_report(folder)
+    replace_file(folder / REPORT_FILE, page.replace(b"</head>", tag.encode() + b"</head>", 1))
+    return folder / REPORT_FILE
+
+
+def check_report(folder: Path) -> None:
+    """Refuse a folder whose ``report.html`` is the user's own, or one that they have edited."""
+    file = folder / REPORT_FILE
+    if not os.path.lexists(file):
+        return
+    try:
+        page = file.read_bytes()
+    except OSError as error:
+        raise foreign_file_error(file) from error
+    if tag := _CHECKSUM_TAG.search(page):
+        ours = tag[1].decode() == hashlib.sha256(page[: tag.start()] + page[tag.end() :]).hexdigest()
+    else:
+        ours = _HEADER in page and page.endswith(b"</html>")
+    if not ours:
+        raise foreign_file_error(file)
 
 
 def render(study: StudyRecord) -> str:
+    """Return the report's HTML, with its styles, scripts and data inline."""
+    # A study from an earlier release may hold a secret, or a gain that its confirmation runs do not bear out.
+    study = without_secrets(study).model_copy(update={"result": controlled_result(study)})
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_ASSETS),
         autoescape=True,
@@ -44,28 +78,39 @@ def render(study: StudyRecord) -> str:
 
 
 def _content(study: StudyRecord) -> dict[str, Any]:
-    comparison = compare(study)
-    rows, curves = series.phase_rows(study, comparison), series.knob_curves(study)
+    """The variables that the page's templates read."""
+    comparison, final = compare(study), failures.with_final_outcomes(study)
+    rows, curves = series.phase_rows(study, comparison), series.knob_curves(final)
+    held = held_settings(study, comparison.changed)
     figures = {
         "time": step_plots.time_by_phase(study, rows),
         "memory": step_plots.memory_by_phase(study, rows),
         "host": step_plots.host_by_phase(study, rows),
-        "trade-off": search_plots.trade_off(study, comparison, series.trade_off(study)),
-        "progress": search_plots.progress(study, series.best_so_far(study)),
-        **{curve.key: search_plots.knob_curve(study, comparison, curve) for curve in curves},
+        "trade-off": search_plots.trade_off(final, comparison, series.trade_off(final)),
+        "progress": search_plots.progress(final, series.best_so_far(final)),
+        **{curve.key: search_plots.knob_curve(final, comparison, curve) for curve in curves},
     }
     return {
         "study": study,
+        "algorithm": estimator_spec(study.job).algorithm,
         "comparison": comparison,
         "headline": headline(study, comparison),
         "answers": answers(study, comparison),
         "caveats": caveats(study),
         "groups": groups(study, comparison),
-        "needed": least_change(study),
-        "yaml": dump_yaml(nest(comparison.changed)),
-        "overrides": " ".join(f"{key}={words.setting(value)}" for key, value in comparison.changed.items()),
+        "reference": reference_trial(study, comparison),
+        "reason": partial(reason, study, comparison),
+        "time_saved": time_saved(study, comparison),
+        "host_scale": host_scale(study),
+        "node_host_gib": partial(node_host_gib, study),
+        "late_failures": failures.late_failures(study),
+        "stage": failures.stage,
+        "explain": partial(failures.explain, study),
+        "held": held,
+        "yaml": as_yaml(study, comparison.changed | held),
+        "overrides": as_overrides(comparison.changed | held),
         "rows": rows,
         "curves": curves,
-        "outcomes": Counter(trial.status for trial in study.trials),
+        "outcomes": Counter(trial.status for trial in final.trials),
         "figures": {name: figure for name, figure in figures.items() if figure["data"]},
     }

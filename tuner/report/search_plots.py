@@ -14,6 +14,8 @@ _MIXED = {"color": style.BEFORE, "width": 1.5, "dash": "dot"}
 
 
 def trade_off(study: StudyRecord, comparison: Comparison, points: list[Point]) -> Spec:
+    """Plot each trial's throughput against its memory, with the Pareto front."""
+
     def marks(name: str, chosen: list[Point], **settings: object) -> Spec:
         text = [_describe(study, point.trial) for point in chosen]
         return scatter(name, [p.gib for p in chosen], [p.throughput for p in chosen], text=text, **settings)
@@ -40,7 +42,7 @@ def trade_off(study: StudyRecord, comparison: Comparison, points: list[Point]) -
 
 
 def progress(study: StudyRecord, best: dict[int, float]) -> Spec:
-    """Trials with no throughput stand in a lane of their own, below the plot."""
+    """Plot the throughput of each trial in order. Trials that have none get a lane below the plot."""
 
     def marks(name: str, trials: list[TrialRecord], marker: Spec, lane: bool = True) -> Spec:
         heights = [0 if lane else trial.throughput for trial in trials]
@@ -75,7 +77,7 @@ def progress(study: StudyRecord, best: dict[int, float]) -> Spec:
 
 
 def knob_curve(study: StudyRecord, comparison: Comparison, curve: KnobCurve) -> Spec:
-    """Time above and memory below, against the knob's values in order."""
+    """Plot time above and memory below, against the knob's values in order."""
     best = comparison.after.trial if comparison.after else None
     layers: list[tuple[str, list[KnobPoint], Spec]] = [
         ("Trial", curve.points, {"marker": style.TRIAL_MARK | {"size": 6}}),
@@ -121,7 +123,7 @@ def knob_curve(study: StudyRecord, comparison: Comparison, curve: KnobCurve) -> 
 
 
 def _span(curve: KnobCurve) -> list[float]:
-    """The time axis: never so narrow that noise looks like an effect."""
+    """The range of the time axis, never so narrow that noise looks like an effect."""
     seconds = [point.seconds for point in curve.points]
     low, high = min(seconds), max(seconds)
     margin = max(0.15 * (high - low), 0.05 * high)
@@ -133,7 +135,7 @@ def _describe(study: StudyRecord, trial: TrialRecord) -> str:
     title = f"Trial {trial.number}: {words.STATUS[trial.status]}{where}"
     if trial.status != "ok":
         return style.hover_text(title, *textwrap.wrap(trial.cause, 40, max_lines=3))
-    memory = f"need {words.number(trial.need_gib, 'GiB')}, peak {words.number(trial.peak_gib, 'GiB')}"
+    memory = f"required {words.number(trial.need_gib, 'GiB')}, peak {words.number(trial.peak_gib, 'GiB')}"
     return style.hover_text(title, words.number(trial.throughput, words.throughput_unit(study)), memory)
 
 

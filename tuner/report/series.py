@@ -1,26 +1,32 @@
-"""The data of each plot. Nothing here draws."""
+"""Compute the data of each plot. Nothing here draws."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from trainer.config.roles import phases
+from trainer.specs.phases import Phase
+from tuner.control import acts_on
 from tuner.records import StudyRecord, TrialRecord, Value
-from tuner.report.comparison import Comparison, acts_on, rivals
+from tuner.report.comparison import Comparison, other_knobs
 from tuner.space.knobs import KNOBS
 from tuner.trials.protocol import PhaseResult
 
 
 @dataclass(frozen=True)
 class PhaseRow:
+    """One phase's results under the user's settings, under the best config, and in the worst case."""
+
     name: str
     before: PhaseResult | None
     after: PhaseResult | None
     worst: PhaseResult | None  # the best config, at maximum lengths
-    estimated_gib: float | None  # the memory model's need for the closest trial, where nothing has fitted
+    estimated_gib: float | None  # the closest trial's predicted memory, where nothing has fitted
 
 
 @dataclass(frozen=True)
 class Point:
+    """A trial in the plot of throughput against memory."""
+
     trial: TrialRecord
     gib: float
     throughput: float
@@ -28,6 +34,8 @@ class Point:
 
 @dataclass(frozen=True)
 class KnobPoint:
+    """A trial on a knob's curve, with the time and memory of the phases that the knob acts on."""
+
     trial: TrialRecord
     value: Value
     seconds: float
@@ -37,7 +45,7 @@ class KnobPoint:
 
 @dataclass(frozen=True)
 class KnobCurve:
-    """A knob against the time and memory of the phases that it acts on."""
+    """The time and memory of the phases that a knob acts on, at each value that was tried."""
 
     key: str
     phases: list[str]
@@ -53,7 +61,7 @@ class KnobCurve:
 
     @property
     def controlled(self) -> list[KnobPoint]:
-        """The longest run of values at which trials differ in this knob alone, if there is one."""
+        """The largest set of points whose trials differ in this knob alone. Empty if no two trials do."""
         runs: dict[tuple[Value, ...], dict[Value, KnobPoint]] = {}
         for point in sorted(self.points, key=lambda point: point.seconds):
             runs.setdefault(point.others, {}).setdefault(point.value, point)
@@ -62,18 +70,25 @@ class KnobCurve:
 
     @property
     def never_fitted(self) -> list[Value]:
+        """The values at which every trial ran out of memory."""
         fitted = {point.value for point in self.points}
         return [value for value in self.values if value not in fitted]
 
     @property
     def effect(self) -> float:
+        """How many seconds the knob's fastest value saves over its slowest."""
         seconds = [point.seconds for point in self.fastest]
         return max(seconds, default=0.0) - min(seconds, default=0.0)
 
 
-def need(measured: PhaseResult | TrialRecord) -> float | None:
-    """What must fit. The raw peak stands in where the need could not be read."""
+def required_gib(measured: PhaseResult | TrialRecord) -> float | None:
+    """The required memory, or the raw peak where that could not be read."""
     return measured.need_gib if measured.need_gib is not None else measured.peak_gib
+
+
+def worst_case(study: StudyRecord, trial: int | None) -> dict[str, PhaseResult]:
+    """The phases of the worst-case check that a trial has passed, if it has passed one."""
+    return next((c.phases for c in reversed(study.checks) if c.trial == trial and c.status == "ok"), {})
 
 
 def phase_rows(study: StudyRecord, comparison: Comparison) -> list[PhaseRow]:
@@ -81,7 +96,7 @@ def phase_rows(study: StudyRecord, comparison: Comparison) -> list[PhaseRow]:
     before = comparison.before.phases if comparison.before else {}
     after = comparison.after.phases if comparison.after else {}
     best = comparison.after.trial if comparison.after else None
-    worst = next((c.phases for c in reversed(study.checks) if c.trial == best and c.status == "ok"), {})
+    worst = worst_case(study, best)
     predictions = [trial.predicted_gib for trial in study.trials if trial.predicted_gib and best is None]
     estimated = min(predictions, key=lambda gib: max(gib.values()), default={})
     names = dict.fromkeys([*phases(study.job), *before, *after, *worst])
@@ -93,7 +108,8 @@ def phase_rows(study: StudyRecord, comparison: Comparison) -> list[PhaseRow]:
 
 
 def trade_off(study: StudyRecord) -> list[Point]:
-    fitting = ((trial, need(trial)) for trial in study.trials if trial.status == "ok")
+    """The memory and throughput of each trial that fitted."""
+    fitting = ((trial, required_gib(trial)) for trial in study.trials if trial.status == "ok")
     return [Point(t, gib, t.throughput) for t, gib in fitting if gib is not None and t.throughput is not None]
 
 
@@ -118,16 +134,18 @@ def best_so_far(study: StudyRecord) -> dict[int, float]:
 
 
 def knob_curves(study: StudyRecord) -> list[KnobCurve]:
-    """A curve for each knob that was tried at several values, first those that end out of memory."""
+    """A curve for each knob that was tried at several values. Those with a value that never fit lead."""
     curves = [_knob_curve(study, key) for key in study.space.values]
     tried = [curve for curve in curves if len(curve.values) > 1 and curve.points]
     return sorted(tried, key=lambda curve: (not curve.never_fitted, -curve.effect))
 
 
 def _knob_curve(study: StudyRecord, key: str) -> KnobCurve:
+    """Collect the trials in which this knob had an effect, and those that ran out of memory with it."""
     names = acts_on(study, key)
-    fails_in = {*names, "start"} if "gen" in names else set(names)  # the engine claims its share at the start
-    others = rivals(study, names, [key])
+    # The engine claims its memory when it starts.
+    fails_in = {*names, Phase.START} if Phase.GEN in names else set(names)
+    others = other_knobs(study, names, [key])
     points, failures = [], []
     for trial in study.trials:
         if not names or key not in trial.knobs or not _is_used(study, trial, key):
@@ -136,7 +154,7 @@ def _knob_curve(study: StudyRecord, key: str) -> KnobCurve:
             failures.append(trial)
         elif all(name in trial.phases for name in names):
             own = [trial.phases[name] for name in names]
-            needs = [gib for gib in map(need, own) if gib is not None]
+            needs = [gib for gib in map(required_gib, own) if gib is not None]
             seconds = sum(phase.seconds for phase in own)
             beside = tuple(trial.knobs.get(other) for other in others)
             points.append(KnobPoint(trial, trial.knobs[key], seconds, max(needs, default=None), beside))

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from tuner.records import StudyRecord
 from tuner.report import style
-from tuner.report.series import PhaseRow, need
+from tuner.report.margins import node_host_gib
+from tuner.report.series import PhaseRow, required_gib
 from tuner.report.style import Spec, axis, figure, scatter
 from tuner.report.words import best_name, memory_name, number
 
@@ -17,6 +18,7 @@ _HATCHED = {
 
 
 def time_by_phase(study: StudyRecord, rows: list[PhaseRow]) -> Spec:
+    """Plot each phase's seconds as bars, before and after tuning."""
     rows = [row for row in rows if row.before or row.after]
     before = [row.before.seconds if row.before else None for row in rows]
     after = [row.after.seconds if row.after else None for row in rows]
@@ -30,7 +32,7 @@ def time_by_phase(study: StudyRecord, rows: list[PhaseRow]) -> Spec:
         barmode="group",
         bargap=0.26,
         bargroupgap=0.08,
-        xaxis=axis("Seconds a step", range=[0, longest * 1.22]),
+        xaxis=axis("Seconds per step", range=[0, longest * 1.22]),
         yaxis=axis(autorange="reversed", showgrid=False),
     )
 
@@ -44,6 +46,7 @@ def _bars(name: str, rows: list[PhaseRow], seconds: list[float | None], marker: 
         "x": seconds,
         "text": [number(value, "s") for value in seconds],
         "textposition": "outside",
+        "cliponaxis": False,
         "constraintext": "none",
         "textfont": {"size": 11, "color": style.MUTED},
         "marker": marker,
@@ -52,9 +55,10 @@ def _bars(name: str, rows: list[PhaseRow], seconds: list[float | None], marker: 
 
 
 def memory_by_phase(study: StudyRecord, rows: list[PhaseRow]) -> Spec:
-    before = [need(row.before) if row.before else None for row in rows]
-    after = [need(row.after) if row.after else None for row in rows]
-    worst = [need(row.worst) if row.worst else None for row in rows]
+    """Plot each phase's required memory, with the GPU's limit."""
+    before = [required_gib(row.before) if row.before else None for row in rows]
+    after = [required_gib(row.after) if row.after else None for row in rows]
+    worst = [required_gib(row.worst) if row.worst else None for row in rows]
     estimated = [row.estimated_gib for row in rows]
     traces = _levels(study, rows, before, after, worst)
     traces.append(_level("Closest trial, estimated", rows, estimated, style.INK, "dashdot"))
@@ -74,15 +78,17 @@ def memory_by_phase(study: StudyRecord, rows: list[PhaseRow]) -> Spec:
 
 
 def host_by_phase(study: StudyRecord, rows: list[PhaseRow]) -> Spec:
-    before = [row.before.host_gib if row.before else None for row in rows]
-    after = [row.after.host_gib if row.after else None for row in rows]
-    worst = [row.worst.host_gib if row.worst else None for row in rows]
-    top = max((gib or 0.0 for gib in [*before, *after, *worst]), default=0.0)
+    """Plot the host memory of a whole node in each phase, with the host's size."""
+    before = [node_host_gib(study, row.before.host_gib) if row.before else None for row in rows]
+    after = [node_host_gib(study, row.after.host_gib) if row.after else None for row in rows]
+    worst = [node_host_gib(study, row.worst.host_gib) if row.worst else None for row in rows]
+    top = max(gib or 0.0 for gib in [*before, *after, *worst, study.hardware.host_gib])
     return figure(
         _levels(study, rows, before, after, worst),
         height=400,
+        shapes=[style.limit_line("The search's host", study.hardware.host_gib, "y")],
         xaxis=_phase_axis(rows),
-        yaxis=axis("Host memory, GiB", range=[0, top * 1.2]),
+        yaxis=axis("Host memory per node, GiB", range=[0, top * 1.06]),
     )
 
 
@@ -97,7 +103,7 @@ def _levels(study: StudyRecord, rows: list[PhaseRow], *levels: Sequence[float | 
 
 
 def _level(name: str, rows: list[PhaseRow], gib: Sequence[float | None], color: str, dash: str) -> Spec:
-    """A flat stretch across each phase."""
+    """A line that is flat across each phase."""
     known = [(place, value) for place, value in enumerate(gib) if value is not None]
     return scatter(
         name,

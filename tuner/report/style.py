@@ -60,15 +60,24 @@ def hover_text(*lines: str) -> str:
 
 
 def limit_shapes(hardware: Hardware, ref: str, labelled: bool = True) -> list[Spec]:
-    """The card's limit and its headroom, across the memory axis ``ref``."""
-    card, usable = hardware.card_gib, hardware.usable_gib
-    if card is None or usable is None:
+    """The GPU's limit and its headroom, across the memory axis ``ref``."""
+    gpu, usable = hardware.card_gib, hardware.usable_gib
+    if gpu is None or usable is None:
         return []
-    along, across = ("x", "y") if ref.startswith("x") else ("y", "x")
-    span = {f"{along}ref": ref, f"{across}ref": "paper", f"{across}0": 0, f"{across}1": 1, "layer": "below"}
-    line = {"type": "line", "line": {"color": DANGER, "width": 1.5}, "name": f"Limit, {card:.3g} GiB"}
     band = {"type": "rect", "fillcolor": DANGER_WASH, "line": {"width": 0}, "name": "Headroom"}
-    shapes = [span | line | {f"{along}0": card, f"{along}1": card, "showlegend": labelled}]
-    if usable < card:
-        shapes.append(span | band | {f"{along}0": usable, f"{along}1": card, "showlegend": labelled})
-    return shapes
+    shapes = [limit_line("Limit", gpu, ref)]
+    if usable < gpu:
+        shapes.append(band | _across(ref, usable, gpu))
+    return [shape | {"showlegend": labelled} for shape in shapes]
+
+
+def limit_line(name: str, gib: float, ref: str) -> Spec:
+    """A line at a size that must not be passed, across the memory axis ``ref``."""
+    look = {"type": "line", "line": {"color": DANGER, "width": 1.5}, "showlegend": True}
+    return look | {"name": f"{name}, {round(gib, 1):g} GiB"} | _across(ref, gib, gib)
+
+
+def _across(ref: str, low: float, high: float) -> Spec:
+    along, across = ("x", "y") if ref.startswith("x") else ("y", "x")
+    span = {f"{across}ref": "paper", f"{across}0": 0, f"{across}1": 1, "layer": "below"}
+    return span | {f"{along}ref": ref, f"{along}0": low, f"{along}1": high}

@@ -1,5 +1,8 @@
 """How the report spells numbers, knobs and outcomes. A missing figure is shown as missing."""
 
+import re
+
+from trainer.specs.phases import Phase
 from tuner.records import StudyRecord, Value
 
 MISSING = "–"
@@ -12,25 +15,52 @@ STATUS = {
     "error": "Error",
     "interrupted": "Interrupted",
 }
+PHASE_MEANINGS: dict[str, str] = {
+    Phase.START: "starting the workers and loading the models",
+    Phase.UPDATE_WEIGHTS: "copying the actor's weights to the rollout engine",
+    Phase.GEN: "generating the responses",
+    Phase.OLD_LOG_PROB: "the actor's log-probs before its update",
+    Phase.REF: "the reference model's log-probs",
+    Phase.VALUES: "the critic's value of each token",
+    Phase.REWARD: "scoring the responses",
+    Phase.ADV: "computing the advantages",
+    Phase.UPDATE_CRITIC: "training the critic",
+    Phase.UPDATE_ACTOR: "training the actor",
+    Phase.TESTING: "validation",
+    Phase.SAVE_CHECKPOINT: "saving a checkpoint",
+}
+
+
+def phases_in(message: str) -> list[str]:
+    """The phases that a message names as the place of something, as in "oom in gen"."""
+    return [word for word in re.findall(r"\bin (\w+)", message) if word in PHASE_MEANINGS]
 
 
 def number(value: float | None, unit: str = "") -> str:
-    """Three significant digits, or all of those before the point."""
+    """Format a number with about three significant digits, keeping all digits before the point."""
     if value is None:
         return MISSING
     digits = (
         0 if abs(value) >= 100 or value == 0 else 1 if abs(value) >= 10 else 2 if abs(value) >= 0.1 else 3
     )
-    return f"{value:,.{digits}f}\N{NO-BREAK SPACE}{unit}".strip().replace("-", "−")
+    figure = f"{value:,.{digits}f}".replace("-", "−")
+    return f"{figure}\N{NO-BREAK SPACE}{unit}".strip()
 
 
-def percent(share: float, sign: str = "") -> str:
-    return f"{share:{sign}.1%}".replace("-", "−")
+def percent(fraction: float, sign: str = "") -> str:
+    return f"{fraction:{sign}.1%}".replace("-", "−")
 
 
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return (f"{minutes} min {rest} s" if minutes else f"{rest} s").replace(" ", "\N{NO-BREAK SPACE}")
+
+
+def time_span(seconds: float) -> str:
+    """A length of time in the largest unit that it fills, up to hours."""
+    if seconds >= 3600:
+        return number(seconds / 3600, "hours")
+    return number(seconds / 60, "minutes") if seconds >= 60 else number(seconds, "s")
 
 
 def count(amount: int, noun: str) -> str:
@@ -47,7 +77,7 @@ def short_key(key: str) -> str:
 
 
 def memory_name(study: StudyRecord) -> str:
-    return "Resident size of a rank" if study.hardware.memory_kind == "resident" else "GPU memory needed"
+    return "Resident memory per rank" if study.hardware.memory_kind == "resident" else "Required GPU memory"
 
 
 def throughput_unit(study: StudyRecord) -> str:
@@ -55,6 +85,7 @@ def throughput_unit(study: StudyRecord) -> str:
 
 
 def best_name(study: StudyRecord) -> str:
+    """The label for the best config in plots and tables."""
     if study.result is None:
         return "Best so far"
     return "Your settings" if study.result.verdict == "keep" else "Tuned"

@@ -11,12 +11,14 @@ from trainer.config.rehearsal import Rehearsal
 from trainer.config.rules import problems
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.files import replace_file
+from trainer.system.files import replace_file
 
 FILE_NAME = "step_downs.json"
 
 
 class StepDown(BaseModel):
+    """A change to settings that use less memory, made after a run ran out of it."""
+
     phase: str
     cause: str
     before: dict[str, Any]
@@ -32,7 +34,7 @@ _FILE = TypeAdapter(list[StepDown])
 
 
 class History:
-    """``config`` is the user's, with the step-downs that are ``applied``."""
+    """A run's recorded step-downs. ``config`` is the user's config with the ``applied`` ones."""
 
     def __init__(self, config: Config, rehearsal: Rehearsal) -> None:
         self.path = Path(config.trainer.default_local_dir).expanduser() / FILE_NAME
@@ -40,18 +42,18 @@ class History:
         self.applied: list[StepDown] = []
         setting = (config.actor_rollout_ref.model.path, config.trainer.device, config.world_size, rehearsal)
         self._setting = hashlib.sha256(repr(setting).encode()).hexdigest()[:12]
-        self._recorded = self._read() if config.trainer.max_oom_restarts else []
-        for step in self._recorded:
+        for step in self._read() if config.trainer.max_oom_restarts else []:
             if self._still_holds(step):
                 self._apply(step)
 
     def add(self, phase: str, cause: str, changes: dict[str, Any]) -> StepDown:
+        """Apply a new step-down and record it in the run's folder."""
         before = {key: self.config.value(key) for key in changes}
         step = StepDown(phase=phase, cause=cause, before=before, after=changes, setting=self._setting)
         self._apply(step)
-        self._recorded.append(step)
+        recorded = [*self._read(), step]  # read again, so as never to replace a file of the user's
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(self.path, _FILE.dump_json(self._recorded, indent=2))
+        replace_file(self.path, _FILE.dump_json(recorded, indent=2))
         return step
 
     def _apply(self, step: StepDown) -> None:
@@ -59,7 +61,7 @@ class History:
         self.applied.append(step)
 
     def _still_holds(self, step: StepDown) -> bool:
-        """A knob that the user has since changed keeps the user's value."""
+        """Whether a recorded step-down applies to this job. A knob that the user has changed wins."""
         if step.setting != self._setting or not step.after.keys() == step.before.keys() <= FIELDS.keys():
             return False
         unchanged = all(self.config.value(key) == value for key, value in step.before.items())
@@ -69,4 +71,7 @@ class History:
         try:
             return _FILE.validate_json(self.path.read_bytes()) if self.path.is_file() else []
         except ValidationError as error:
-            raise InputError(f"{self.path} is damaged: {error.errors()[0]['msg']}. Delete it.") from error
+            raise InputError(
+                f"{self.path} is damaged, or no run wrote it: {error.errors()[0]['msg']}. "
+                "Move it away, or choose another trainer.default_local_dir."
+            ) from error

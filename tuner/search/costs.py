@@ -5,26 +5,35 @@ import statistics
 from collections import defaultdict
 
 from trainer.config.rehearsal import Lengths
-from trainer.config.roles import BATCHING_KEYS, PHASE_ROLE, UPDATES, RoleName
+from trainer.config.roles import round_size
+from trainer.specs.phases import BATCHING_KEYS, PHASE_ROLE, UPDATES, Phase, RoleName
 from trainer.units import GIB
 from tuner.records import Knobs, Value
-from tuner.search.evidence import Evidence
+from tuner.search.observations import Observations
 from tuner.space.knobs import KEYS
 
-#: A micro-batch moves some 20 bytes a parameter, a token costs 6 FLOP a parameter, and a card does some
+#: A micro-batch moves some 20 bytes per parameter, a token costs 6 FLOP per parameter, and a GPU does some
 #: 300 FLOP in the time of a byte. So a micro-batch costs about this many tokens, until trials say better.
 ROOFLINE_TOKENS = 1024
-#: GiB a second over PCIe 5, until a trial has timed a move.
+#: GiB per second over PCIe 5, until a trial has timed a move.
 NOMINAL_BANDWIDTH = 50.0
-#: Ranks, not measurements: enough to sort a setting behind one that is otherwise equal, or behind all.
+#: These factors are not measured. They only sort a setting behind an otherwise equal one, or behind all.
 SLIGHTLY_SLOWER = 1.025
 LAST_RESORT = 1.5
+#: The kinds of knob whose effect on time the formulas below know. The search probes any other with a trial.
+MODELLED_KINDS = {
+    *("dynamic", "limit", "size", "checkpointing", "share", "activation_offload"),
+    *("gpu_memory_utilization", "max_num_seqs", "max_num_batched_tokens", "enforce_eager"),
+    *("tensor_model_parallel_size", "decode_burst"),
+}
 
 
 class Costs:
-    def __init__(self, evidence: Evidence, lengths: Lengths) -> None:
-        self.evidence, self.space = evidence, evidence.space
-        self._engine_keys = self.space.owned("gen")
+    """The cost model: it counts a phase's work, to say which of two settings should be faster."""
+
+    def __init__(self, observations: Observations, lengths: Lengths) -> None:
+        self.observations, self.space = observations, observations.space
+        self._engine_keys = self.space.owned(Phase.GEN)
         self._caches: dict[tuple[Value, ...], int] = {}
         self._tokens = lengths.tokens / self.space.job.world_size
         self._repeated = self._tokens - (sum(lengths.prompts) + sum(lengths.responses)) / self._ranks
@@ -37,8 +46,8 @@ class Costs:
         self._overhead: dict[str, float] = defaultdict(lambda: ROOFLINE_TOKENS)
 
     def relative(self, phase: str, knobs: Knobs) -> float:
-        """In units that compare only within a phase. Infinite for a setting that cannot run."""
-        if phase == "gen":
+        """A setting's cost, in units that compare only within a phase. Infinite if it cannot run."""
+        if phase == Phase.GEN:
             return self._decode_rounds(knobs) if self._engine_keys else 1.0
         if not self._is_pass(phase):
             return 1.0
@@ -46,8 +55,9 @@ class Costs:
 
     def generation(self, knobs: Knobs) -> tuple[Value, ...]:
         """Equal for configs whose engines do the same work. A cache beyond the whole batch stays empty."""
-        batch = self._tokens * self.space.get(knobs, "gen", "tensor_model_parallel_size")
-        idle = KEYS["gen", "gpu_memory_utilization"] if self._cache_tokens(knobs) >= batch else None
+        batch = self._tokens * self.space.get(knobs, Phase.GEN, "tensor_model_parallel_size")
+        batch *= round_size(self.space.job) / self.space.job.data.train_batch_size
+        idle = KEYS[Phase.GEN, "gpu_memory_utilization"] if self._cache_tokens(knobs) >= batch else None
         return tuple(None if key == idle else knobs[key] for key in self._engine_keys)
 
     def refit(self) -> None:
@@ -58,14 +68,14 @@ class Costs:
             self._overhead[phase] = min(errors, key=errors.__getitem__)
 
     def moved_gib(self, knobs: Knobs) -> float:
-        """What a rank moves between the host and its card in a step."""
+        """What a rank moves between the host and its GPU in a step."""
         moved = 0.0
         for name, role in self.space.ranges.roles.items():
             group = self.space.get(knobs, name, "fsdp_size")
             shard = self.space.ranges.shapes[name].parameters() / (group if group > 0 else self._ranks)
             weights, optimizer = (4, 8) if role.learner else (2, 0)
             if self.space.get(knobs, name, "offload_policy"):
-                moved += shard * weights * 8  # in every micro-batch, so more than any parking
+                moved += shard * weights * 8  # in every micro-batch, so more than any offload
             else:
                 moved += shard * weights * self.space.get(knobs, name, "param_offload")
                 moved += shard * optimizer * bool(self.space.get(knobs, name, "optimizer_offload"))
@@ -74,8 +84,9 @@ class Costs:
         )
 
     def move_seconds(self, knobs: Knobs) -> float:
+        """The expected time of those moves, at the rate of the largest ones that a trial has timed."""
         seconds: dict[float, dict[str, float]] = defaultdict(dict)
-        for phase, results in self.evidence.results.items():
+        for phase, results in self.observations.results.items():
             for found in results.values():
                 seconds[self.moved_gib(found.knobs)][phase] = found.result.offload_seconds
         timed = [
@@ -93,14 +104,15 @@ class Costs:
         return phase in BATCHING_KEYS and PHASE_ROLE[phase] in self.space.ranges.roles
 
     def _pass_tokens(self, phase: str, knobs: Knobs, overhead: float) -> float:
+        """A pass's work in tokens, with ``overhead`` more for each micro-batch."""
         get, role = self.space.get, PHASE_ROLE[phase]
         ulysses = get(knobs, role, "ulysses")
         work = self._computed(role) * SLIGHTLY_SLOWER ** math.log2(ulysses)
         if get(knobs, "actor" if role == "ref" else role, "packing") is False:
             work *= self._padding * self._tokens / self._computed(role)
         if phase in UPDATES and get(knobs, phase, "checkpointing"):
-            share = get(knobs, phase, "share")
-            work *= share * 4 / 3 + (1 - share) * SLIGHTLY_SLOWER  # a third forward's worth on two
+            whole = get(knobs, phase, "share")
+            work *= whole * 4 / 3 + (1 - whole) * SLIGHTLY_SLOWER  # recomputing a layer adds a third
         resorts = bool(get(knobs, phase, "activation_offload")) + 2 * get(knobs, role, "offload_policy")
         return (work + overhead * self._micro_batches(phase, knobs, ulysses)) * LAST_RESORT**resorts
 
@@ -111,19 +123,20 @@ class Costs:
     def _micro_batches(self, phase: str, knobs: Knobs, ulysses: int) -> float:
         get, ranges, role = self.space.get, self.space.ranges, PHASE_ROLE[phase]
         sequences = ranges.sequences(phase, role, ulysses)
-        rounds = ranges.sequences("gen", role, ulysses) / sequences
+        rounds = ranges.sequences(Phase.GEN, role, ulysses) / sequences
         if not get(knobs, phase, "dynamic"):
             return rounds * math.ceil(sequences / get(knobs, phase, "size"))
         limit, tokens = get(knobs, phase, "limit"), self._computed(role)
-        if limit * ulysses < ranges.longest(phase):
+        if limit * ulysses < ranges.longest(role):
             return math.inf
-        if limit * ulysses >= sequences * ranges.longest(phase) or limit >= tokens:
+        if limit * ulysses >= sequences * ranges.longest(role) or limit >= tokens:
             return rounds
         return rounds * min(sequences, max(1, tokens / rounds / limit + 0.5))  # the last is half full
 
     def _misfit(self, phase: str, overhead: float) -> float:
+        """How badly this cost per micro-batch explains the phase's measured times."""
         groups = defaultdict(list)
-        for found in self.evidence.results[phase].values():
+        for found in self.observations.results[phase].values():
             alike = self.space.layout(found.knobs), self.space.get(found.knobs, phase, "activation_offload")
             compute = max(found.result.seconds - found.result.offload_seconds, 1e-9)
             groups[alike].append(math.log(compute / self._pass_tokens(phase, found.knobs, overhead)))
@@ -131,30 +144,33 @@ class Costs:
         return scatter + (0.003 * math.log(overhead / ROOFLINE_TOKENS)) ** 2  # so that noise moves it little
 
     def _decode_rounds(self, knobs: Knobs) -> float:
-        """The longest response takes a round a token; those that must wait for a place add theirs."""
-        parallel, most, batched, eager = (
-            self.space.get(knobs, "gen", kind)
+        """The engine's steps: one per token of the longest response, and more if sequences must queue."""
+        parallel, most, batched, burst, eager = (
+            self.space.get(knobs, Phase.GEN, kind)
             for kind in (
                 "tensor_model_parallel_size",
                 "max_num_seqs",
                 "max_num_batched_tokens",
+                "decode_burst",
                 "enforce_eager",
             )
         )
         cache = self._cache_tokens(knobs)
         if batched < most or cache < self.space.job.max_sequence_length:
             return math.inf
-        sequences = self.space.ranges.sequences("gen", "actor", parallel)
+        sequences = self.space.ranges.sequences(Phase.GEN, "actor", parallel)
         at_once = min(sequences, most, cache / (self._mean_prompt + self._mean_response))
         rounds = self._longest_response + self._mean_response * (sequences / at_once - 1)
         rounds += sequences * self._mean_prompt / batched
         # Responses grow in training, so a cache that would hold them at full length is a little better.
         shortfall = max(0.0, 1 - cache / (sequences * self.space.job.max_sequence_length))
         rounds *= SLIGHTLY_SLOWER**shortfall
+        # A call of the scheduler takes about a step. Longer bursts lose as much in tokens past a stop.
+        rounds *= 1 + 1 / min(burst, 16)
         return rounds * SLIGHTLY_SLOWER ** math.log2(parallel) * (LAST_RESORT if eager else 1)
 
     def _cache_tokens(self, knobs: Knobs) -> int:
         engine = tuple(knobs[key] for key in self._engine_keys)
         if engine not in self._caches:
-            self._caches[engine] = self.evidence.model.kv_tokens(self.space.config(knobs))
+            self._caches[engine] = self.observations.model.kv_tokens(self.space.config(knobs))
         return self._caches[engine]

@@ -1,59 +1,82 @@
-"""What a study is of, and what it runs on."""
+"""Describe a new study: its job, its space and the hardware that it runs on."""
 
-import dataclasses
 import platform
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
+from trainer.config.keys import FIELDS, lineage
 from trainer.config.rehearsal import Rehearsal
 from trainer.config.schema import Config
+from trainer.config.sources import Written
+from trainer.config.verl.spellings import current_name
 from trainer.errors import InputError
-from tuner.hardware import host_memory_gib, visible_cards
-from tuner.records import Contents, Hardware, Method, StudyRecord
-from tuner.search.evidence import Limits
+from trainer.specs.formats import stored_shape
+from tuner.hardware import host_memory_gib, list_gpus
+from tuner.records import Contents, Hardware, JobSource, Method, SpaceRecord, StudyRecord
+from tuner.search.observations import Limits
 from tuner.space.definition import Settings
 from tuner.space.space import Space
 
 _PACKAGES = ("tuner", "torch", "transformers", "vllm", "liger-kernel", "optuna")
-#: The share of the host's memory that the workers may plan to fill.
-_HOST_SHARE = 0.9
+#: The fraction of the host's memory that the workers may plan to fill.
+_HOST_FRACTION = 0.9
 
 
 def find_hardware(job: Config, rehearsal: Rehearsal, settings: Settings) -> Hardware:
-    card_gib, name = rehearsal.gpu_memory_gib, platform.machine() + " CPU"
+    """The GPUs or CPUs that the trials run on, and the memory that a config may use there."""
+    gpu_gib, name = rehearsal.gpu_memory_gib, platform.machine() + " CPU"
     if job.trainer.device == "cuda":
-        cards = visible_cards()[: 1 if rehearsal.emulate else job.trainer.n_gpus_per_node]
-        smallest = min((round(card.total_gib, 2) for card in cards), default=None)
-        if smallest and card_gib and card_gib > smallest:
-            raise InputError(f"--gpu-memory {card_gib:g} is more than this card has: {smallest:g} GiB.")
-        if not (card_gib := card_gib or smallest):
-            raise InputError("NVML is missing, so the card's size is unknown. Give it with --gpu-memory.")
-        name = ", ".join(sorted({card.name for card in cards})) or "unknown GPU"
-    headroom = round(settings.headroom_gib(card_gib), 3) if card_gib else 0.0
-    if card_gib and headroom >= card_gib:
-        raise InputError(f"The space's headroom of {headroom:g} GiB leaves nothing of {card_gib:g} GiB.")
+        gpus = list_gpus()[: 1 if rehearsal.emulate else job.trainer.n_gpus_per_node]
+        smallest = min((round(gpu.total_gib, 2) for gpu in gpus), default=None)
+        if smallest and gpu_gib and gpu_gib > smallest:
+            raise InputError(f"--gpu-memory {gpu_gib:g} is more than this GPU has: {smallest:g} GiB.")
+        if not (gpu_gib := gpu_gib or smallest):
+            raise InputError("NVML is missing, so the GPU's size is unknown. Give it with --gpu-memory.")
+        name = ", ".join(sorted({gpu.name for gpu in gpus})) or "unknown GPU"
+    headroom = round(settings.headroom_gib(gpu_gib), 3) if gpu_gib else 0.0
+    if gpu_gib and headroom >= gpu_gib:
+        raise InputError(f"The space's headroom of {headroom:g} GiB leaves nothing of {gpu_gib:g} GiB.")
     return Hardware(
         device=job.trainer.device,
         name=name,
         count=1 if rehearsal.emulate else job.world_size,
         memory_kind="nvml" if job.trainer.device == "cuda" else "resident",
-        card_gib=card_gib,
+        card_gib=gpu_gib,
         headroom_gib=headroom,
         host_gib=round(host_memory_gib(), 1),
     )
 
 
 def limits_of(study: StudyRecord) -> Limits:
-    host, ranks = study.hardware.host_gib * _HOST_SHARE, study.job.trainer.n_gpus_per_node
+    """The memory that a config must fit in, per rank and per node."""
+    host, ranks = study.hardware.host_gib * _HOST_FRACTION, study.job.trainer.n_gpus_per_node
     if study.method.emulated:
         host *= ranks  # the memory model sums over a node's ranks, and only one of them runs here
     return Limits(study.hardware.usable_gib or host / ranks, host)
 
 
+def job_source(written: Written) -> JobSource:
+    """Which keys of a job are references, and which its file spells in an older way."""
+    names: dict[str, list[str]] = {}
+    for key in written.file_keys:
+        names.setdefault(current_name(key), []).append(key)
+    spellings = {key: spelt for key, spelt in names.items() if set(spelt) != {key}}
+    referring = {current_name(key) for key, value in written.values.items() if "${" in str(value)}
+    # A reference may stand for a whole section, or for a micro-batch size over all GPUs.
+    references = [key for key in FIELDS if referring & {*lineage(key), key.removesuffix("_per_gpu")}]
+    return JobSource(references=references, spellings=spellings)
+
+
 def new_study(
-    name: str, command: str, space: Space, rehearsal: Rehearsal, hardware: Hardware, data: str = ""
+    name: str,
+    command: str,
+    space: Space,
+    rehearsal: Rehearsal,
+    hardware: Hardware,
+    data: str = "",
+    source: JobSource | None = None,
 ) -> StudyRecord:
-    """``data`` is the fingerprint of the user's training rows."""
+    """A study with no trials yet. ``data`` is the fingerprint of the user's training rows."""
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
@@ -70,15 +93,22 @@ def new_study(
         versions=versions,
         hardware=hardware,
         method=method,
-        space=space.record(),
+        space=SpaceRecord(
+            name=space.definition.name,
+            values={key: list(values) for key, values in space.values.items()},
+            phases={key: space.phases_of(key) for key in space.values},
+            response_length=space.definition.settings.response_length,
+        ),
         job=space.job,
+        source=source,
         inputs=Contents(
-            shapes={role: dataclasses.asdict(shape) for role, shape in space.ranges.shapes.items()}, data=data
+            shapes={role: stored_shape(shape) for role, shape in space.ranges.shapes.items()}, data=data
         ),
     )
 
 
 def _stand_ins(job: Config, rehearsal: Rehearsal) -> list[str]:
+    """A sentence for each way in which the trials differ from the real job."""
     notes = []
     if rehearsal.random_weights:
         notes.append("Weights and rewards are random.")
@@ -90,5 +120,5 @@ def _stand_ins(job: Config, rehearsal: Rehearsal) -> list[str]:
     if job.trainer.device == "cpu":
         notes.append("On CPU, memory is a rank's resident size.")
     elif rehearsal.gpu_memory_gib:
-        notes.append(f"A card of {rehearsal.gpu_memory_gib:g} GiB is made by withholding the difference.")
+        notes.append(f"A GPU of {rehearsal.gpu_memory_gib:g} GiB is made by withholding the difference.")
     return notes

@@ -1,9 +1,10 @@
-"""Why a search has nothing to emit, and what would help."""
+"""Explain why a search found no config, and what would help."""
 
 import re
 
 from tuner.estimate.advice import cheapest_fix
-from tuner.records import CheckRecord, FinalRecord, StudyRecord, TrialRecord
+from tuner.records import CheckRecord, ConfirmationRecord, StudyRecord, TrialRecord
+from tuner.report.settings import as_overrides
 from tuner.search.proposer import Proposer
 from tuner.trials.protocol import BROKEN
 
@@ -12,7 +13,7 @@ MAX_ERRORS = 3
 
 
 def keeps_failing(trials: list[TrialRecord]) -> bool:
-    """The same error in every trial, or several errors in a row."""
+    """Whether every trial has failed with the same error, or the last several all had errors."""
     ended = [trial for trial in trials if trial.status != "interrupted"]
     if len(ended) >= MAX_ERRORS and all(trial.status in BROKEN for trial in ended[-MAX_ERRORS:]):
         return True
@@ -21,16 +22,16 @@ def keeps_failing(trials: list[TrialRecord]) -> bool:
 
 
 def late_errors(study: StudyRecord) -> bool:
-    """A second error in the checks and finals is the job's, and no other config will escape it."""
-    statuses = [check.status for check in study.checks] + [final.status for final in study.finals]
+    """Whether verification has met two errors, which points to the job and not to one config."""
+    statuses = [check.status for check in study.checks] + [record.status for record in study.finals]
     return sum(status in BROKEN for status in statuses) > 1
 
 
 def blocking_error(study: StudyRecord) -> str | None:
-    """The last failure, if it was an error and not a lack of memory."""
+    """Describe the last failure if it was a crash or a hang, and not a lack of memory."""
     failures: list[TrialRecord | CheckRecord] = [t for t in study.trials if t.status != "interrupted"]
     failures += study.checks
-    broken = [final for final in study.finals if final.status in BROKEN]
+    broken = [record for record in study.finals if record.status in BROKEN]
     last = broken[-1] if broken else failures[-1]
     if last.status not in BROKEN:
         return None
@@ -38,29 +39,30 @@ def blocking_error(study: StudyRecord) -> str | None:
 
 
 def nothing_fits(study: StudyRecord, proposer: Proposer) -> str:
-    usable = proposer.evidence.limits.usable_gib
+    """Write the message for a study in which nothing fits: what came closest, and what would help."""
+    usable = proposer.observations.limits.usable_gib
     untried = proposer.propose()
     subject = "Nothing tried so far" if untried else "Nothing"
-    lines = [f"{subject} fits in {usable:.1f} GiB a rank, so there is no best.yaml."]
+    lines = [f"{subject} fits in {usable:.1f} GiB per rank, so there is no best.yaml."]
     check = next((check for check in reversed(study.checks) if check.status != "ok"), None)
-    if final := next((final for final in reversed(study.finals) if final.status != "ok"), None):
-        lines.append(f"Trial {final.trial} came closest. It ran, but in the finals: {_failed(final)}")
+    if record := next((record for record in reversed(study.finals) if record.status != "ok"), None):
+        lines.append(
+            f"Trial {record.trial} came closest. It failed in the confirmation runs: {_failed(record)}"
+        )
     elif check:
-        lines.append(f"Trial {check.trial} came closest. It ran, but in the worst case: {_failed(check)}")
+        lines.append(f"Trial {check.trial} came closest. It failed in the worst case: {_failed(check)}")
     elif ran := [trial for trial in study.trials if trial.status != "interrupted"]:
         trial = max(reversed(ran), key=lambda trial: len(trial.phases))
         lines.append(f"Trial {trial.number} came closest: {_ended(trial)}")
     need, knobs = proposer.planner.closest()
-    fullest = max(needs := proposer.evidence.predict(knobs), key=needs.__getitem__)
-    lines.append(f"The leanest config of the space is estimated to need {need:.1f} GiB, in {fullest}.")
+    fullest = max(needs := proposer.observations.predict(knobs), key=needs.__getitem__)
+    lines.append(f"The config that uses the least memory needs an estimated {need:.1f} GiB in {fullest}.")
     if untried:
         lines.append("Configs that may fit are still untried: raise --trials or --budget to go on.")
     elif need > usable and (
-        fix := cheapest_fix(proposer.evidence.model, proposer.space.config(knobs), usable)
+        fix := cheapest_fix(proposer.observations.model, proposer.space.config(knobs), usable)
     ):
-        lines.append(
-            f"What would help, by estimate: {' '.join(f'{key}={value}' for key, value in fix.items())}"
-        )
+        lines.append(f"What would help, by estimate: {as_overrides(fix)}")
     else:
         lines.append(
             "What would help: more GPUs or more memory, less headroom, a wider space (long-context splits "
@@ -71,9 +73,9 @@ def nothing_fits(study: StudyRecord, proposer: Proposer) -> str:
 
 def _ended(record: TrialRecord) -> str:
     if record.status == "ok":
-        return f"it needs {record.need_gib or 0:.1f} GiB, which leaves less than the headroom."
+        return f"it needs {record.need_gib or 0:.1f} GiB, which leaves too little free for the headroom."
     return _failed(record)
 
 
-def _failed(record: TrialRecord | CheckRecord | FinalRecord) -> str:
+def _failed(record: TrialRecord | CheckRecord | ConfirmationRecord) -> str:
     return f"{record.status} in {record.failed_phase}. {record.cause[:300]}"

@@ -1,38 +1,61 @@
 """A study's folder while a search writes to it: one writer, and nothing finished is ever lost."""
 
+import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
-from trainer.config.keys import FIELDS
-from trainer.config.load import dump_config
 from trainer.config.rehearsal import Lengths
 from trainer.errors import InputError, RunError
-from trainer.files import claim_folder, replace_file
+from trainer.system.files import claim_folder, replace_file
 from tuner import records
-from tuner.records import Contents, StudyRecord, TrialRecord, load_study, save_study
-from tuner.search.database import sync_database
+from tuner.records import StudyRecord, TrialRecord, load_study, save_study, save_summary, without_secrets
+from tuner.report.page import check_report
+from tuner.search.database import forget_trials, sync_database
+from tuner.search.identity import differences, space_checksum
+from tuner.search.ownership import check_best, check_table, check_unused, write_best
+from tuner.space.definition import Definition
+from tuner.space.space import Space
+
+log = logging.getLogger(__name__)
 
 #: The running trial as it will be recorded if the search is killed.
 _RUNNING_FILE = ".running.json"
+#: The checksum of what the user chose of the space, which tells their changes from those of a new release.
+_SPACE_FILE = ".space.sha256"
 
 
 class StudyFolder:
+    """A study and its folder, which is locked. Each method leaves the files in a state that resumes."""
+
     def __init__(self, path: Path, study: StudyRecord, elapsed: Callable[[], float]) -> None:
         self.path, self.study = path, study
         self._earlier_seconds, self._elapsed = study.seconds, elapsed
 
     def save(self) -> None:
         self.study.seconds = self._earlier_seconds + self._elapsed()
+        check_table(self.path, without_secrets(self.study))  # it may have been edited meanwhile
         save_study(self.path, self.study)
 
+    def stored_space(self, space: Space) -> Space:
+        """The space with the values that the study began with. A later release may compute others."""
+        stored = Space(space.definition, space.ranges, self.study.space.values)
+        if keys := [
+            key for key in stored.values | space.values if stored.values.get(key) != space.values.get(key)
+        ]:
+            log.info("The study keeps the values that it began with for %s.", ", ".join(keys))
+            log.info("To search the values that the space gives now, give another --out.")
+        return stored
+
     def begin(self, trial: TrialRecord) -> None:
+        """Note that a trial is about to run, as it should be recorded if the search is killed."""
         replace_file(self.path / _RUNNING_FILE, trial.model_dump_json())
 
     def add(self, trial: TrialRecord) -> None:
+        """Store a trial that has ended."""
         self.study.trials.append(trial)
         self.save()
         (self.path / _RUNNING_FILE).unlink(missing_ok=True)
@@ -63,20 +86,18 @@ class StudyFolder:
         self.save()
 
     def save_outcome(self) -> None:
-        """``best.yaml`` is written before the summary says that it is there."""
-        if config := self.study.best_config:
-            replace_file(self.path / records.BEST_FILE, dump_config(config))
-        else:
-            (self.path / records.BEST_FILE).unlink(missing_ok=True)
+        """Store the result. ``best.yaml`` is written before the summary says that it is there."""
+        check_best(self.path, self.study)
+        write_best(self.path, self.study.best_config)
         self.save()
-        if self.study.unsafe:  # Optuna cannot change a finished trial's constraint
-            (self.path / records.DATABASE_FILE).unlink(missing_ok=True)
-            sync_database(self.path / records.DATABASE_FILE, self.study)
+        sync_database(self.path / records.DATABASE_FILE, self.study)
 
 
 @contextmanager
-def open_folder(path: Path, new: StudyRecord, elapsed: Callable[[], float]) -> Iterator[StudyFolder]:
-    """Start the study, or resume the one that is there if it is of the same thing."""
+def open_folder(
+    path: Path, new: StudyRecord, space: Definition, elapsed: Callable[[], float]
+) -> Iterator[StudyFolder]:
+    """Start the study, or resume the one that is there if it has the same job, space and hardware."""
     try:
         lock = claim_folder(path, f"Another search is writing to {path}. Wait, or give another --out.")
     except (FileExistsError, NotADirectoryError) as error:
@@ -84,60 +105,44 @@ def open_folder(path: Path, new: StudyRecord, elapsed: Callable[[], float]) -> I
     except OSError as error:
         raise RunError(f"Cannot write to the study's folder {path}: {error.strerror}.") from error
     with lock:
-        old = _resumable(path, new)
-        folder = StudyFolder(path, old or new, elapsed)
-        if old:
-            old.command, old.inputs = new.command, new.inputs
-            folder.add_interrupted()
-        else:
-            for name in (records.DATABASE_FILE, _RUNNING_FILE):
-                (path / name).unlink(missing_ok=True)
-        folder.save()
+        folder = StudyFolder(path, _study_to_run(path, new, space), elapsed)
+        replace_file(path / _SPACE_FILE, space_checksum(space) + "\n")
+        folder.add_interrupted()
         sync_database(path / records.DATABASE_FILE, folder.study)
         yield folder
 
 
-def _resumable(path: Path, new: StudyRecord) -> StudyRecord | None:
-    """The study in the folder, unless all that it holds is errors, which the user may since have fixed."""
-    if not (path / records.SUMMARY_FILE).exists():
-        for name in (records.DATABASE_FILE, records.BEST_FILE, records.LENGTHS_FILE):  # all come after it
-            if (path / name).exists():
-                raise InputError(f"{path} has a {name} but no {records.SUMMARY_FILE}. Give another --out.")
-        return None
+def _study_to_run(path: Path, new: StudyRecord, space: Definition) -> StudyRecord:
+    """Check the folder before anything in it changes, and then save the study that is to run there."""
+    if not os.path.lexists(path / records.SUMMARY_FILE):
+        check_unused(path)
+        check_report(path)
+        save_summary(path, new)  # first, since it marks the other files as written by a search
+        save_study(path, new)
+        return new
     old = load_study(path)
-    if not old.trials or (old.state == "failed" and all(trial.step_seconds is None for trial in old.trials)):
-        return None
-    was, now = _identity(old), _identity(new)
-    if old.inputs and new.inputs:
-        was, now = was | _contents(old.inputs), now | _contents(new.inputs)
-    differing = [name for name in was | now if was.get(name) != now.get(name)]
-    # The grids follow the job, so they differ whenever it does.
-    causes = [name for name in differing if not name.startswith("the space's")] or differing
-    if causes:
-        lines = [f"{name}: {was.get(name, 'none')} there, {now.get(name, 'none')} now" for name in causes]
+    # A study that holds only errors starts anew, since the user may have fixed their cause.
+    anew = not old.trials or (old.state == "failed" and all(t.step_seconds is None for t in old.trials))
+    if not anew and (lines := differences(old, new, space, _stored_checksum(path))):
         heading = f"{path} holds a study of a different job, space or hardware. Give another --out."
         raise InputError("\n  ".join([heading, *lines]))
-    return old
+    check_report(path)
+    check_table(path, old)
+    check_best(path, old)
+    if anew:
+        (path / _RUNNING_FILE).unlink(missing_ok=True)
+        forget_trials(path / records.DATABASE_FILE, old.name)
+        study = new.model_copy(update={"name": old.name})
+    else:
+        current = {name: getattr(new, name) for name in ("job", "source", "command", "inputs")}
+        study = without_secrets(old).model_copy(update=current)
+        if study.result:
+            write_best(path, study.best_config)
+    save_study(path, study)
+    return study
 
 
-def _identity(study: StudyRecord) -> dict[str, Any]:
-    """All that must stay the same for old and new trials to compare."""
-    hardware, method = study.hardware, study.method
-    return {
-        **{key: study.job.value(key) for key in FIELDS},
-        **{f"the space's {key}": values for key, values in study.space.values.items()},
-        "the space's response_length": study.space.response_length,
-        "the hardware": hardware.name,
-        "the ranks that run": hardware.count,
-        "the card's GiB (--gpu-memory)": hardware.card_gib,
-        "the headroom in GiB": hardware.headroom_gib,
-        "--weights": "random" if method.random_weights else "real",
-        "--emulate": method.emulated,
-    }
-
-
-def _contents(inputs: Contents) -> dict[str, Any]:
-    sizes = {
-        f"the {role}'s {key}": value for role, shape in inputs.shapes.items() for key, value in shape.items()
-    }
-    return sizes | {"the data's content": inputs.data[:12] or "none"}
+def _stored_checksum(path: Path) -> str | None:
+    """None if the folder has none, as when it is of the first release or was copied without hidden files."""
+    file = path / _SPACE_FILE
+    return file.read_text(errors="replace").strip() if file.is_file() else None

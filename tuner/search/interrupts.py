@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM in a search."""
+"""Handle Ctrl-C and SIGTERM during a search."""
 
 import os
 import sys
@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from trainer.stopping import StopRequests
+from trainer.system.stopping import StopRequests
 
 
 class Interrupts(StopRequests):
-    """A request to stop is a ``KeyboardInterrupt`` where that is ``allowed``, and elsewhere it waits."""
+    """Raises ``KeyboardInterrupt`` on a request to stop, but only inside an ``allowed`` block."""
 
     def __init__(self) -> None:
         super().__init__(on_asked=self.check, on_at_once=_stop_at_once)
@@ -26,13 +26,13 @@ class Interrupts(StopRequests):
             self._allowed = False
 
     def check(self) -> None:
-        """Call it now and then: Python drops an exception that a signal raises inside a finalizer."""
+        """Raise if a stop is pending. Call it regularly: Python drops exceptions raised in finalizers."""
         if self.asked and self._allowed:
             raise KeyboardInterrupt
 
 
 def _stop_at_once() -> NoReturn:
-    """A kill loses no finished trial, and the workers' keeper clears up after it."""
+    """Exit now. Finished trials are already saved, and the reaper cleans up after the workers."""
     try:
         os.write(sys.stderr.fileno(), b"Stopped at once. The same command resumes.\n")
     finally:

@@ -2,29 +2,32 @@
 
 from collections.abc import Iterator
 
-from trainer.config.roles import RoleName
+from trainer.specs.phases import RoleName
 from tuner.records import Knobs
 from tuner.search.costs import Costs
 from tuner.search.settings import merged
 from tuner.space.knobs import KNOBS
 from tuner.space.space import Space
 
+#: The kinds of layout knob that are combined by a rule below. Any other takes each of its values.
+_COMBINED_KINDS = ("param_offload", "optimizer_offload", "offload_policy", "packing", "fsdp_size", "ulysses")
+
 
 def every_layout(space: Space, costs: Costs) -> list[Knobs]:
-    """Each choice of offload under each grouping of ranks, the least moving first."""
+    """Each choice of offload under each grouping of ranks, those that move the fewest bytes first."""
     offloads = merged(*(_offloads(space, role) for role in space.ranges.roles))
     packed = merged(*(space.options(role, "packing")[-1:] for role in space.ranges.roles))
     groupings = [{}, *_together(space, "fsdp_size"), *_together(space, "ulysses")]
     unique = {}
-    for layout in merged(packed, groupings, offloads, space.options("actor", "offload_prefetch")):
+    for layout in merged(packed, groupings, offloads, *_independent(space)):
         unique[space.layout(space.canonical(space.start | layout))] = space.start | layout
     keys = [key for key in space.values if KNOBS[key].phases is None]
     return [{key: knobs[key] for key in keys} for knobs in sorted(unique.values(), key=costs.moved_gib)]
 
 
 def neighbours(space: Space, knobs: Knobs) -> Iterator[Knobs]:
-    """One role's offload, packing or Ulysses size changed. The cost model can rank these."""
-    yield from (knobs | change for change in space.options("actor", "offload_prefetch") if change)
+    """The layouts that differ in one independent knob, or in one role's offload, packing or Ulysses size."""
+    yield from (knobs | change for options in _independent(space) for change in options)
     for role in space.ranges.roles:
         changes = [*_offloads(space, role), *space.options(role, "packing"), *space.options(role, "ulysses")]
         yield from (knobs | change for change in changes if change)
@@ -40,12 +43,19 @@ def smaller_shard_groups(space: Space, knobs: Knobs) -> Iterator[Knobs]:
             yield knobs | change
 
 
+def _independent(space: Space) -> list[list[Knobs]]:
+    """The settings of each searched layout knob that no rule ties to another."""
+    knobs = [KNOBS[key] for key in space.values if KNOBS[key].phases is None]
+    return [space.options(knob.owner, knob.kind) for knob in knobs if knob.kind not in _COMBINED_KINDS]
+
+
 def _offloads(space: Space, role: RoleName) -> list[Knobs]:
-    parking = merged(space.options(role, "param_offload"), space.options(role, "optimizer_offload"))
+    """Each way to offload one model. Under ``offload_policy`` the other two switches have no effect."""
+    offload = merged(space.options(role, "param_offload"), space.options(role, "optimizer_offload"))
     return [
-        policy | parked
+        policy | offloaded
         for policy in space.options(role, "offload_policy")
-        for parked in ([{}] if space.get(policy, role, "offload_policy") else parking)
+        for offloaded in ([{}] if space.get(policy, role, "offload_policy") else offload)
     ]
 
 

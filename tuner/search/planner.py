@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 
+from trainer.specs.phases import Phase
 from tuner.records import Knobs
 from tuner.search import layouts
 from tuner.search.costs import Costs
-from tuner.search.evidence import TIE, Evidence
+from tuner.search.observations import TIE, Observations
 from tuner.search.settings import WORTH_A_TRIAL, Chooser
 from tuner.space.space import Inputs
 from tuner.trials.protocol import PhaseResult
@@ -35,18 +36,21 @@ class Combination:
 
 
 class Planner:
-    def __init__(self, evidence: Evidence, costs: Costs) -> None:
-        self.evidence, self.costs, self.space = evidence, costs, evidence.space
-        self.chooser = Chooser(evidence, costs)
+    """Builds the configs that are worth a trial, and finds the best one that is measured."""
+
+    def __init__(self, observations: Observations, costs: Costs) -> None:
+        self.observations, self.costs, self.space = observations, costs, observations.space
+        self.chooser = Chooser(observations, costs)
         #: A phase comes after those that choose knobs for it.
-        self.order = sorted(self.space.phases, key=lambda phase: phase not in ("gen", "update_actor"))
+        self.order = sorted(self.space.phases, key=lambda phase: phase not in (Phase.GEN, Phase.UPDATE_ACTOR))
 
     @cached_property
     def layouts(self) -> list[Knobs]:
         return layouts.every_layout(self.space, self.costs)
 
     def measured(self, knobs: Knobs) -> Combination | None:
-        known = {phase: self.evidence.known(phase, knobs) for phase in self.space.phases}
+        """The config's results, if every one of its phases is measured and fits."""
+        known = {phase: self.observations.known(phase, knobs) for phase in self.space.phases}
         phases = {phase: result for phase, result in known.items() if result}
         return Combination(knobs, phases) if len(phases) == len(known) else None
 
@@ -68,7 +72,9 @@ class Planner:
     def plan(self, knobs: Knobs, *, keep: bool = False) -> Knobs | None:
         """Under this layout, each phase's most promising setting. None if the layout cannot fit."""
         knobs = self.space.canonical(knobs)
-        if not all(self.evidence.allows(p, knobs) for p in ("adv", "reward") if not self.space.owned(p)):
+        if not all(
+            self.observations.allows(p, knobs) for p in (Phase.ADV, Phase.REWARD) if not self.space.owned(p)
+        ):
             return None
         for phase in self.order:
             if (chosen := self.chooser.choose(phase, knobs, keep=keep)) is None:
@@ -77,11 +83,13 @@ class Planner:
         return self.runnable(knobs)
 
     def runnable(self, knobs: Knobs) -> Knobs | None:
+        """The nearest config of the space, or None if it breaks a rule or overfills the host."""
         knobs = self.space.canonical(knobs)
-        return knobs if self.evidence.host_allows(knobs) and not self.space.problems(knobs) else None
+        return knobs if self.observations.host_allows(knobs) and not self.space.problems(knobs) else None
 
     def untested(self, knobs: Knobs | None) -> bool:
-        return knobs is not None and not all(self.evidence.tested(p, knobs) for p in self.space.phases)
+        """Whether a trial of this config would measure anything new."""
+        return knobs is not None and not all(self.observations.tested(p, knobs) for p in self.space.phases)
 
     def first_fit(self, *, keep: bool) -> Knobs | None:
         """The user's layout if anything fits under it, and otherwise the one that moves least."""
@@ -91,13 +99,14 @@ class Planner:
         return next((plan for plan in plans if plan is not None), None)
 
     def closest(self) -> tuple[float, Knobs]:
-        """The config that needs the least memory, and its predicted need."""
+        """The config that needs the least memory, and its predicted GiB."""
         lean = [self.leanest(self.space.start | layout) for layout in self.layouts]
         runnable = [knobs for knobs in lean if self.runnable(knobs) is not None] or lean
-        needs = [(max(self.evidence.predict(knobs).values()), knobs) for knobs in runnable]
+        needs = [(max(self.observations.predict(knobs).values()), knobs) for knobs in runnable]
         return min(needs, key=lambda pair: pair[0])
 
     def leanest(self, knobs: Knobs) -> Knobs:
+        """Under this layout, the setting of each phase that needs the least memory."""
         for phase in self.order:
             if self.space.owned(phase):
                 knobs = self.chooser.leanest(phase, knobs)
@@ -121,9 +130,8 @@ class Planner:
         return self._hybrid_sharding(incumbent) if may_open else None
 
     def _worth(self, knobs: Knobs, incumbent: Combination) -> float:
-        """The share of a step that a new layout must promise; more if it also needs a new engine."""
-        same_engine = all(knobs[key] == incumbent.knobs[key] for key in self.space.owned("gen"))
-        return WORTH_A_TRIAL * (1 if same_engine else 2)
+        """The fraction of a step that a new layout must promise; more if it also needs a new engine."""
+        return WORTH_A_TRIAL * (2 if self.space.restarts(knobs, incumbent.knobs) else 1)
 
     def _plans(self, starts: Iterable[Knobs], incumbent: Combination) -> list[Knobs]:
         by_layout = {self.space.layout(self.space.canonical(knobs)): knobs for knobs in starts}
@@ -133,30 +141,32 @@ class Planner:
 
     def _hybrid_sharding(self, incumbent: Combination) -> Knobs | None:
         smaller = next(layouts.smaller_shard_groups(self.space, incumbent.knobs), None)
-        if smaller is None or self.evidence.tested("adv", smaller):
+        if smaller is None or self.observations.tested(Phase.ADV, smaller):
             return None
         return self.plan(smaller, keep=True)
 
     def _has_room(self, knobs: Knobs) -> bool:
-        """One look at the memory model, which spares most layouts a search of their settings."""
-        needs = self.evidence.predict(self.leanest(knobs))
-        return max(needs.values()) <= self.evidence.limits.usable_gib or self.evidence.tested("adv", knobs)
+        """Whether the layout's leanest config may fit. If not, its other settings need no look."""
+        needs = self.observations.predict(self.leanest(knobs))
+        return max(needs.values()) <= self.observations.limits.usable_gib or self.observations.tested(
+            Phase.ADV, knobs
+        )
 
     def _seen_layouts(self) -> list[Knobs]:
-        seen = (self.space.canonical(knobs) for knobs in self.evidence.settings("adv"))
+        seen = (self.space.canonical(knobs) for knobs in self.observations.settings(Phase.ADV))
         return list({self.space.layout(knobs): knobs for knobs in seen}.values())
 
     def _measured_settings(self, phase: str, knobs: Knobs) -> list[Inputs]:
         owned, layout = self.space.owned(phase), self.space.layout(knobs)
-        alike = (seen for seen in self.evidence.settings(phase) if self.space.layout(seen) == layout)
+        alike = (seen for seen in self.observations.settings(phase) if self.space.layout(seen) == layout)
         usable = (
-            seen for seen in alike if self.evidence.known(phase, seen) and self.space.holds(phase, seen)
+            seen for seen in alike if self.observations.known(phase, seen) and self.space.holds(phase, seen)
         )
         return list(dict.fromkeys(tuple((key, seen[key]) for key in owned) for seen in usable))
 
     def _combine(self, knobs: Knobs) -> Combination | None:
         for phase in self.order:
-            if (best := self.evidence.best(phase, knobs)) is None:
+            if (best := self.observations.best(phase, knobs)) is None:
                 return None
             knobs = best
         return self.measured(self.space.canonical(knobs))
@@ -165,8 +175,8 @@ class Planner:
         """Scale each phase from its best result under this layout, or else from the incumbent's."""
         total, moves_timed = 0.0, False
         for phase in self.space.phases:
-            anchor = self.evidence.best(phase, knobs)
-            result = None if anchor is None else self.evidence.known(phase, anchor)
+            anchor = self.observations.best(phase, knobs)
+            result = None if anchor is None else self.observations.known(phase, anchor)
             if anchor is None or result is None:
                 anchor, result = incumbent.knobs, incumbent.phases[phase]
             ratio = self.costs.relative(phase, knobs) / self.costs.relative(phase, anchor)

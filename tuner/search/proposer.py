@@ -1,13 +1,13 @@
-"""Which trial to run next, and what its outcome means. It starts no process and reads no clock."""
+"""Choose the next trial and interpret its outcome. Nothing here starts a process or reads a clock."""
 
 from dataclasses import dataclass
 
 from trainer.config.rehearsal import Lengths
-from trainer.config.roles import BATCHING_KEYS
+from trainer.specs.phases import BATCHING_KEYS, Phase
 from tuner.estimate.memory import MemoryModel
 from tuner.records import Knobs, StudyRecord, TrialRecord
 from tuner.search.costs import Costs
-from tuner.search.evidence import MAX_RETRIES, TIE, Evidence, Limits
+from tuner.search.observations import MAX_RETRIES, TIE, Limits, Observations
 from tuner.search.planner import Combination, Planner
 from tuner.search.refine import suggestions
 from tuner.search.settings import CONTENDER, WORTH_A_TRIAL
@@ -24,6 +24,8 @@ ENGINE_EVERY = 5
 
 @dataclass(frozen=True)
 class Proposal:
+    """A config to try, with the phases to measure and those whose results earlier trials supply."""
+
     knobs: Knobs
     origin: str
     reused: dict[str, PhaseResult]
@@ -33,17 +35,19 @@ class Proposal:
 
 
 class Proposer:
+    """The search strategy. For each trial, call ``propose``, then ``score`` its outcome, then ``tell``."""
+
     def __init__(self, space: Space, model: MemoryModel, lengths: Lengths, limits: Limits, seed: int) -> None:
         self.space, self.seed = space, seed
-        self.evidence = Evidence(space, model, limits)
-        self.costs = Costs(self.evidence, lengths)
-        self.planner = Planner(self.evidence, self.costs)
+        self.observations = Observations(space, model, limits)
+        self.costs = Costs(self.observations, lengths)
+        self.planner = Planner(self.observations, self.costs)
         self.trials: list[TrialRecord] = []
         self._tokens_a_gpu = lengths.tokens / space.job.world_size
         self._fruitless = 0  # TPE trials since the last one that gained
 
     def propose(self, remaining: int | None = None) -> Proposal | None:
-        """The next trial. With no count of ``remaining`` ones to fill, None once nothing is promising."""
+        """Return the next trial. Without a count of ``remaining`` trials, stop once nothing is promising."""
         if not self.trials:
             return self._proposal(self.space.own, "baseline")
         if remaining == 1 and (combined := self.combined()):
@@ -63,18 +67,19 @@ class Proposer:
         return refined or self.combined()
 
     def combined(self) -> Proposal | None:
-        """Each phase's best setting at once, unless a trial is as good. It needs no workers."""
+        """Propose every phase's best setting together, unless a trial is as fast. Nothing has to run."""
         incumbent, ranked = self.planner.incumbent(), self.ranking()
         if incumbent is None or (ranked and (ranked[0].step_seconds or 0) <= incumbent.seconds * (1 + TIE)):
             return None
         return self._if_new(incumbent.knobs, "combined")
 
     def score(self, proposal: Proposal, outcome: Outcome) -> TrialRecord:
+        """Build a trial's record from what it measured and the phases that it reused."""
         measured = outcome.steps[0] if outcome.steps else {}
         known = measured | proposal.reused
-        if "gen" in measured and (seconds := self._generation_seconds(proposal.knobs)):
+        if Phase.GEN in measured and (seconds := self._generation_seconds(proposal.knobs)):
             # Generation is the noisiest phase, and its noise must not choose between layouts.
-            known["gen"] = known["gen"].model_copy(update={"seconds": seconds})
+            known[Phase.GEN] = known[Phase.GEN].model_copy(update={"seconds": seconds})
         phases = {phase: known[phase] for phase in self.space.phases if phase in known}
         status, cause, failed_phase = judge(outcome, thrash_fails=proposal.origin != "baseline")
         seconds = sum(result.seconds for result in phases.values()) if status in ("ok", "pruned") else None
@@ -99,23 +104,24 @@ class Proposer:
         )
 
     def tell(self, trial: TrialRecord) -> None:
+        """Learn from a finished trial."""
         before = self.planner.incumbent() if trial.origin == "tpe" else None
         self.trials.append(trial)
-        self.evidence.learn(trial)
+        self.observations.learn(trial)
         self.costs.refit()
         if before and (after := self.planner.incumbent()):
             gained = after.seconds < before.seconds * (1 - WORTH_A_TRIAL)
             self._fruitless = 0 if gained else self._fruitless + 1
 
     def recall(self, study: StudyRecord) -> None:
-        """Learn what a stored study has shown. Finals have typical lengths, so only a failure counts."""
+        """Learn what a stored study has shown. A confirmation run counts only if it failed."""
         for trial in study.trials:
             self.tell(trial)
         for check in study.checks:
-            self.evidence.learn_check(study.trials[check.trial].knobs, check)
-        for final in study.finals:
-            if final.status != "ok":
-                self.evidence.learn_failure(study.trials[final.trial].knobs, final)
+            self.observations.learn_check(study.trials[check.trial].knobs, check)
+        for record in study.finals:
+            if record.status != "ok":
+                self.observations.learn_failure(study.trials[record.trial].knobs, record)
 
     def ranking(self) -> list[TrialRecord]:
         """The trials that still count as fitting, best first. Among ties, the lower peak wins."""
@@ -128,44 +134,45 @@ class Proposer:
         )
 
     def _generation_seconds(self, knobs: Knobs) -> float | None:
-        """From any layout, and any engine that does the same work."""
-        work, measured = self.costs.generation(knobs), self.evidence.results["gen"].values()
+        """An earlier generation time from any engine that does the same work, under any layout."""
+        work, measured = self.costs.generation(knobs), self.observations.results[Phase.GEN].values()
         return next((m.result.seconds for m in measured if self.costs.generation(m.knobs) == work), None)
 
     def _toward_a_fit(self) -> Proposal | None:
+        """While nothing has fitted, propose a config that is predicted to fit, or else the leanest."""
         least = self.trials[0].status != "ok"
         if proposal := self._if_new(self.planner.first_fit(keep=least), "least change" if least else "model"):
             return proposal
         need, knobs = self.planner.closest()
-        possible = all(self.evidence.possible(phase, knobs) for phase in self.space.phases)
-        if possible and need <= self.evidence.limits.usable_gib * BENEFIT_OF_DOUBT:
+        possible = all(self.observations.possible(phase, knobs) for phase in self.space.phases)
+        if possible and need <= self.observations.limits.usable_gib * BENEFIT_OF_DOUBT:
             return self._if_new(self.planner.runnable(knobs), "leanest")
         return None
 
     def _refined(self, incumbent: Combination, *, selective: bool) -> Knobs | None:
         """A new setting from TPE for each phase; if ``selective``, only one that might shorten the step."""
-        knobs, evidence, relative = incumbent.knobs, self.evidence, self.costs.relative
+        knobs, observations, relative = incumbent.knobs, self.observations, self.costs.relative
         new_engine = not selective and len(self.trials) % ENGINE_EVERY == 0
         for phase in self.planner.order:
-            if not self.space.owned(phase) or (phase == "gen" and not new_engine):
+            if not self.space.owned(phase) or (phase == Phase.GEN and not new_engine):
                 continue
             if selective and incumbent.phases[phase].seconds * CONTENDER < incumbent.seconds * TIE:
                 continue
             bound = relative(phase, knobs) * (1 + CONTENDER * (1 if selective else 3))
-            for setting in suggestions(evidence, phase, knobs, (self.seed + len(self.trials)) % 2**32):
-                new = not evidence.tested(phase, setting) and relative(phase, setting) <= bound
+            for setting in suggestions(observations, phase, knobs, (self.seed + len(self.trials)) % 2**32):
+                new = not observations.tested(phase, setting) and relative(phase, setting) <= bound
                 if selective and new:  # the same micro-batches under another name would only measure noise
                     plain = self.planner.chooser.batched_as(phase, setting, knobs)
-                    new = plain is None or not evidence.tested(phase, plain)
-                if new and all(evidence.allows(other, setting) for other in self.space.phases):
+                    new = plain is None or not observations.tested(phase, plain)
+                if new and all(observations.allows(other, setting) for other in self.space.phases):
                     knobs = setting
                     break
         return self.planner.runnable(knobs) if self.planner.untested(knobs) else None
 
     def _anything_untested(self, incumbent: Combination) -> Knobs | None:
-        """The rest of the space, in the order of what a change costs."""
-        free = [phase for phase in self.planner.order if phase != "gen" and self.space.owned(phase)]
-        for group in (free, ["gen"]):
+        """Return any config with an untested phase, preferring the changes that cost least to try."""
+        free = [phase for phase in self.planner.order if phase != Phase.GEN and self.space.owned(phase)]
+        for group in (free, [Phase.GEN]):
             for layout in [{}, *self.planner.layouts]:
                 if (knobs := self.planner.plan(incumbent.knobs | layout)) is None:
                     continue
@@ -176,13 +183,16 @@ class Proposer:
         return None
 
     def _if_new(self, knobs: Knobs | None, origin: str) -> Proposal | None:
-        """A config that crashed or hung counts as new once more. The baseline has had its second try."""
+        """Propose the config unless it has been tried. One that crashed or hung gets a second try.
+
+        The baseline does not, because the trial runner has already repeated it.
+        """
         same = [trial for trial in self.trials if trial.knobs == knobs and trial.status != "interrupted"]
         new = not same or (len(same) == 1 and same[0].number and same[0].status in BROKEN)
         return self._proposal(knobs, origin) if knobs is not None and new else None
 
     def _proposal(self, knobs: Knobs, origin: str) -> Proposal:
-        known = {phase: self.evidence.known(phase, knobs) for phase in self.space.phases}
+        known = {phase: self.observations.known(phase, knobs) for phase in self.space.phases}
         to_measure = tuple(phase for phase, result in known.items() if not result)
         limits = {}
         if incumbent := self.planner.incumbent():
@@ -191,11 +201,11 @@ class Proposer:
             passes = [phase for phase in to_measure if phase in BATCHING_KEYS and self.space.owned(phase)]
             limits = {phase: incumbent.phases[phase].seconds * HOPELESS + slack for phase in passes}
         reused = {phase: result for phase, result in known.items() if result}
-        return Proposal(knobs, origin, reused, to_measure, limits, self.evidence.predict(knobs))
+        return Proposal(knobs, origin, reused, to_measure, limits, self.observations.predict(knobs))
 
 
 def judge(outcome: Outcome, *, thrash_fails: bool = True) -> tuple[Status, str, str | None]:
-    """An outcome's status, cause and failed phase, counting thrash as not fitting."""
+    """Return an outcome's status, cause and failed phase. Allocator thrash counts as out of memory."""
     if outcome.status != "ok":
         return outcome.status, outcome.cause, outcome.failed_phase
     results = [item for step in outcome.steps for item in step.items()]
@@ -203,9 +213,10 @@ def judge(outcome: Outcome, *, thrash_fails: bool = True) -> tuple[Status, str, 
         if thrash_fails and result.retries > MAX_RETRIES:
             return "oom", f"Allocator thrash: its cache was flushed {result.retries} times in {phase}.", phase
     if slow := [phase for phase, result in results if result.gave_up]:
-        return "pruned", f"Stopped early: {', '.join(slow)} was far slower than its best.", None
+        return "pruned", f"Stopped early: {', '.join(slow)} was far slower than in the best trial.", None
     return "ok", "", None
 
 
 def highest(figures: list[float | None]) -> float | None:
+    """The largest of the figures that are known, or None."""
     return max((figure for figure in figures if figure is not None), default=None)

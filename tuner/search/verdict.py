@@ -1,114 +1,157 @@
-"""What the finals show, in figures and in words."""
+"""Compute the gain and its uncertainty from the confirmation runs, and describe the result."""
 
 import math
 import statistics
+from collections.abc import Sequence
 
-from tuner.records import FinalRecord, Measured, Result, StudyRecord, Verdict
+from scipy.special import stdtrit
+
+from trainer.specs.phases import Phase
+from tuner.control import (
+    computing_seconds,
+    describe_drift,
+    has_busy_step,
+    machine_drift,
+    voids_gain,
+    without_gain,
+)
+from tuner.records import ConfirmationRecord, Measured, Result, StudyRecord, Verdict
 from tuner.search.proposer import highest
 from tuner.trials.protocol import PhaseResult
 
 #: No gain is claimed below this, however well a few repeats happen to agree.
 LEAST_SPREAD = 0.01
-#: Student's t for 95% on both sides, from these degrees of freedom up.
-_STUDENT = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 6: 2.45, 8: 2.31, 12: 2.18, 20: 2.09, 60: 2.0}
+_NOT_SAFE = "do not fit in the worst case (every response at its maximum length, and the headroom kept free)"
+#: After a step on a busy machine, a spread of over this fraction of the gain calls for new steps.
+_WIDE_SPREAD = 0.2
 
 
 class Match:
-    """Two configs' whole steps, side by side.
+    """A comparison of two configs' confirmation runs: the gain of ``new`` over ``old``, and its noise.
 
-    Generation is by far the noisiest phase. Where it is ``pooled``, because both engines do the same work,
-    every step counts it at one median: its noise can then neither hide a gain nor pass for one.
+    The ``pooled`` phases do the same work under both configs, so every step counts each of them at its median
+    over all steps. Their noise can then neither hide a gain nor pass for one. They also show whether the
+    machine's speed changed.
     """
 
-    def __init__(self, new: FinalRecord, old: FinalRecord, *, pooled: bool) -> None:
+    def __init__(self, new: ConfirmationRecord, old: ConfirmationRecord, *, pooled: Sequence[str]) -> None:
         self.new, self.old, self.pooled = new, old, pooled
-        level_error = 0.0
+        self.drift, self._busy, level_error = 1.0, False, 0.0
         if pooled:
-            times = [repeat.phases["gen"].seconds for repeat in (*new.repeats, *old.repeats)]
-            self.new, self.old = (_levelled(final, statistics.median(times)) for final in (new, old))
-            # An error in that median moves both steps, and so their ratio a little.
+            repeats = [*new.repeats, *old.repeats]
+            self.drift, self._busy = machine_drift(new, old, pooled), has_busy_step(repeats, pooled)
+            levels = {p: statistics.median(computing_seconds(r, p) for r in repeats) for p in pooled}
+            times = [sum(computing_seconds(repeat, phase) for phase in pooled) for repeat in repeats]
+            self.new, self.old = (_levelled(record, levels) for record in (new, old))
+            # An error in those medians moves both steps, and so their ratio a little.
             lever = 1 / self.new.seconds - 1 / self.old.seconds
             level_error = lever * statistics.stdev(times) / math.sqrt(len(times))
-        samples = [[math.log(repeat.seconds) for repeat in final.repeats] for final in (self.new, self.old)]
+        samples = [[math.log(repeat.seconds) for repeat in record.repeats] for record in (self.new, self.old)]
         freedom = sum(len(sample) - 1 for sample in samples)
         variance = sum(statistics.pvariance(sample) * len(sample) for sample in samples) / freedom
         error = math.sqrt(variance * sum(1 / len(sample) for sample in samples) + level_error**2)
-        student = _STUDENT[max(degrees for degrees in _STUDENT if degrees <= freedom)]
+        student = float(stdtrit(freedom, 0.975))  # Student's t for a two-sided 95% interval
         #: How many times faster ``new`` is, by medians, and how far below that its 95% interval ends.
         self.gain = self.old.seconds / self.new.seconds
-        self.spread = self.gain * max(LEAST_SPREAD, 1 - math.exp(-student * error))
+        margin = student * error + abs(math.log(self.drift))
+        self.spread = self.gain * max(LEAST_SPREAD, 1 - math.exp(-margin))
+
+    @property
+    def void(self) -> bool:
+        """Whether the machine's speed changed so much that these steps show no gain and no loss."""
+        return voids_gain(self.drift, self.gain)
 
     @property
     def won(self) -> bool:
-        return self.gain - self.spread > 1
+        """Whether ``new`` is faster by more than the noise."""
+        return self.gain - self.spread > 1 and not self.void
+
+    @property
+    def disturbed(self) -> bool:
+        """Whether steps on a steady machine could give another answer."""
+        return self.void or (self._busy and (not self.won or self.spread > _WIDE_SPREAD * self.gain))
 
 
 def result_of(study: StudyRecord, chosen: int, verdict: Verdict, match: Match | None) -> Result:
-    """``match`` is the best finalist's against the baseline."""
-    finals = {final.trial: final for final in study.finals if final.status == "ok" and final.repeats}
-    if match:
-        finals |= {final.trial: final for final in (match.new, match.old)}
-    best, knobs = _measured(study, chosen, finals.get(chosen)), study.trials[chosen].knobs
-    return Result(
+    """Build the study's result for the chosen trial. ``match`` compares the best candidate with trial 0."""
+    confirmations = {
+        record.trial: record for record in study.finals if record.status == "ok" and record.repeats
+    }
+    if match and not match.void:
+        confirmations |= {record.trial: record for record in (match.new, match.old)}
+    best, knobs = _measured(study, chosen, confirmations.get(chosen)), study.trials[chosen].knobs
+    result = Result(
         verdict=verdict,
         knobs=knobs,
         changed={key: value for key, value in knobs.items() if value != study.job.value(key)},
         best=best,
-        baseline=None if verdict == "no_baseline" else _measured(study, 0, finals.get(0)),
+        baseline=None if verdict == "no_baseline" else _measured(study, 0, confirmations.get(0)),
         gain=match.gain if match else None,
         spread=match.spread if match else None,
-        pooled_generation=match is not None and match.pooled,
+        pooled_generation=match is not None and not match.void and Phase.GEN in match.pooled,
         predicted_step_seconds=best.step_seconds,
         predicted_peak_gib={name: phase.peak_gib for name, phase in best.phases.items()},
         worst_case_need_gib=next(check.need_gib for check in study.checks if check.trial == chosen),
     )
+    return without_gain(result, match.drift) if match and match.void else result
 
 
-def in_words(study: StudyRecord, result: Result) -> str:
-    speed = f"{result.best.throughput:,.0f} tokens/s a GPU, {result.best.step_seconds:.3g} s a step"
+def describe_result(study: StudyRecord, result: Result) -> str:
+    """Describe a finished study's outcome in a few sentences, for the terminal and the report."""
+    speed = f"{result.best.throughput:,.0f} tokens/s per GPU, {result.best.step_seconds:.3g} s per step"
     gain = "" if result.gain is None else f"{result.gain:.2f}× ± {result.spread:.2f}"
+    if result.machine_drift:
+        unsafe = f"Your settings {_NOT_SAFE}. The tuned ones do"
+        outcome = "Keep your settings for now" if result.verdict == "keep" else unsafe
+        return f"The gain is not confirmed. {outcome}. {describe_drift(result.machine_drift)}"
     if result.verdict == "faster":
         return f"The tuned settings run at {gain} the speed of yours: {speed}."
     if result.verdict == "keep":
         others = "no trial came close to them"
         if study.failed_late:
-            others = "the best alternatives failed the worst-case check or the finals"
+            others = "the best alternatives failed the worst-case check or the confirmation runs"
         elif len(study.trials) == 1:
             others = "no others were tried (raise --trials or --budget)"
         why = f"the best alternative ran at {gain} their speed" if gain else others
         return f"Keep your settings: {why}. They give {speed}."
     if result.verdict == "baseline_unsafe":
         return (
-            "Your settings run, but do not fit in the worst case with the headroom withheld. "
+            f"Your settings run, but {_NOT_SAFE}. "
             f"The tuned ones do{f', at {gain} the speed of yours' if gain else ''}: {speed}."
         )
-    failure = next((final for final in study.finals if final.trial == 0), study.trials[0])
+    failure = next((record for record in study.finals if record.trial == 0), study.trials[0])
     return (
-        f"Your settings do not run ({failure.status} in {failure.failed_phase}), so the gain has no "
-        f"baseline. The tuned ones give {speed}."
+        f"Your settings do not run ({failure.status} in {failure.failed_phase}), so there is no baseline "
+        f"to compare with. The tuned ones give {speed}."
     )
 
 
-def _levelled(final: FinalRecord, generation_seconds: float) -> FinalRecord:
-    levelled = final.model_copy(deep=True)
+def _levelled(record: ConfirmationRecord, levels: dict[str, float]) -> ConfirmationRecord:
+    """Return a copy in which each of these phases took the given time in every step."""
+    levelled = record.model_copy(deep=True)
     for repeat in levelled.repeats:
-        repeat.seconds += generation_seconds - repeat.phases["gen"].seconds
-        repeat.phases["gen"].seconds = generation_seconds
+        for phase, seconds in levels.items():
+            shift = seconds - computing_seconds(repeat, phase)
+            repeat.seconds += shift
+            repeat.phases[phase].seconds += shift
     return levelled
 
 
-def _measured(study: StudyRecord, number: int, final: FinalRecord | None) -> Measured:
+def _measured(study: StudyRecord, number: int, record: ConfirmationRecord | None) -> Measured:
+    """Summarise a config from its confirmation runs, or from its trial if it has none."""
     trial = study.trials[number]
     seconds, phases = trial.step_seconds or math.inf, trial.phases
-    if final:
-        seconds = final.seconds
-        phases = {name: _typical([r.phases[name] for r in final.repeats]) for name in final.repeats[0].phases}
+    if record:
+        seconds = record.seconds
+        phases = {
+            name: _typical([r.phases[name] for r in record.repeats]) for name in record.repeats[0].phases
+        }
     return Measured(
         trial=number,
         step_seconds=seconds,
         throughput=study.method.tokens / seconds / study.job.world_size,
         phases=phases,
-        repeats=len(final.repeats) if final else 0,
+        repeats=len(record.repeats) if record else 0,
         peak_gib=highest([phase.peak_gib for phase in phases.values()]),
         need_gib=highest([phase.need_gib for phase in phases.values()]),
         wait_share=sum(phase.wait_seconds for phase in phases.values()) / seconds,

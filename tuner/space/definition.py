@@ -2,28 +2,35 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import yaml
 from pydantic import Field, ValidationError, field_validator
 
 from trainer.config.keys import FIELDS, nearest_key
 from trainer.config.rehearsal import LogNormal
-from trainer.config.schema import Config, Section
-from trainer.config.spellings import current_name
+from trainer.config.schema import Config
+from trainer.config.section import Section
+from trainer.config.verl.spellings import current_name
+from trainer.config.yamlfile import read_yaml
 from trainer.errors import InputError
-from trainer.yamlfile import read_yaml
-from tuner.estimate.allowances import HEADROOM
-from tuner.records import Value
+from tuner.space.declaration import Value
 from tuner.space.knobs import KNOBS
 
+#: The fraction of a GPU that is kept free by default, for fragmentation and for other processes.
+HEADROOM = 0.05
 MAX_VALUES = 64  # of one knob
 _RANGE_FIELDS = {"min", "max"}
+_CONSTANTS = {**yaml.SafeLoader.bool_values, "null": None, "~": None}
 
 
 @dataclass(frozen=True)
 class Range:
+    """A knob's automatic grid, cut or extended to these ends."""
+
     low: float | None
     high: float | None
 
@@ -32,7 +39,9 @@ Choice = Literal["auto", "keep"] | Range | tuple[Value, ...]
 
 
 class Settings(Section):
-    headroom: float | str = f"{HEADROOM:.0%}"  # a share of the card, or GiB
+    """What a space file says beside its knobs."""
+
+    headroom: float | str = f"{HEADROOM:.0%}"  # a percentage of the GPU, or GiB
     response_length: LogNormal | None = None
     finalists: int = Field(2, ge=1, le=8)
     rounds: int = Field(3, ge=2, le=100)
@@ -40,9 +49,9 @@ class Settings(Section):
 
     @field_validator("headroom")
     @classmethod
-    def _share_or_size(cls, value: float | str) -> float | str:
+    def _percentage_or_size(cls, value: float | str) -> float | str:
         if isinstance(value, str) and not re.fullmatch(r"\d{1,2}(\.\d+)? ?%", value):
-            raise ValueError("give a share of the card, such as 5%, or a number of GiB")
+            raise ValueError("give a percentage of the GPU, such as 5%, or a number of GiB")
         if not isinstance(value, str) and value < 0:
             raise ValueError("it cannot be negative")
         return value
@@ -54,21 +63,26 @@ class Settings(Section):
             raise ValueError("sigma must be from 0 to 10")
         return value
 
-    def headroom_gib(self, card_gib: float) -> float:
+    def headroom_gib(self, gpu_gib: float) -> float:
         if isinstance(self.headroom, str):
-            return card_gib * float(self.headroom.rstrip("%")) / 100
+            return gpu_gib * float(self.headroom.rstrip("%")) / 100
         return self.headroom
 
 
 @dataclass(frozen=True)
 class Definition:
+    """A space file, merged with the shipped space that it extends."""
+
     name: str
     settings: Settings = field(default_factory=Settings)
     choices: dict[str, Choice] = field(default_factory=dict)
     implied: frozenset[str] = frozenset()  # of ``choices``: switches that no file named
+    #: What the user chose: the shipped space under ``extends``, and each key or setting in their file.
+    stated: dict[str, Any] = field(default_factory=dict)
 
 
 def shipped_spaces() -> dict[str, Path]:
+    """The files of the spaces that come with tuner, by name."""
     folder = Path(__file__).with_name("shipped")
     if not folder.is_dir():  # a checkout
         folder = Path(__file__).parents[2] / "search_spaces"
@@ -76,12 +90,12 @@ def shipped_spaces() -> dict[str, Path]:
 
 
 def load_definition(name: str) -> Definition:
-    """A shipped space by its name, or a file."""
+    """Read a shipped space by its name, or else the user's file at this path."""
     shipped = shipped_spaces()
     file = shipped.get(name, Path(name).expanduser())
     if not file.exists():
         raise InputError(f"The space {name} is neither a file nor one of {', '.join(shipped)}.")
-    fields = read_yaml(file)
+    fields = _unquoted(read_yaml(file))
     if not isinstance(fields, dict):
         raise InputError(f"The space {file} must be a mapping, with `knobs`, `extends` or both.")
     parent, knobs = fields.pop("extends", None), fields.pop("knobs", None) or {}
@@ -99,7 +113,23 @@ def load_definition(name: str) -> Definition:
         raise InputError("\n  ".join([f"The space {file} cannot be used:", *problems]))
     switches = _implied_switches(choices)
     implied = frozenset((base.implied | set(switches)) - set(choices))
-    return Definition(file.stem, settings, base.choices | switches | choices, implied)
+    given = {setting: getattr(settings, setting) for setting in fields}
+    stated = {"extends": name} if name in shipped else {"extends": parent, **given, **choices}
+    return Definition(file.stem, settings, base.choices | switches | choices, implied, stated)
+
+
+def _unquoted(value: Any) -> Any:
+    """Read quoted numbers, booleans and nulls as themselves. No field of a space takes one as text."""
+    if isinstance(value, dict):
+        return {name: _unquoted(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_unquoted(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(value)
+    return _CONSTANTS.get(value.strip().lower(), value.strip())
 
 
 def _settings(base: Settings, fields: dict[Any, Any], problems: list[str]) -> Settings:
@@ -176,7 +206,7 @@ def _checked(key: str, value: Any) -> float:
 
 
 def _implied_switches(choices: dict[str, Choice]) -> dict[str, Choice]:
-    """Naming a knob asks for the switch that makes it count, or the search could step around a pin."""
+    """The switches that the named knobs need. Otherwise the search could switch a pinned knob off."""
     wanted: dict[str, set[bool]] = {}
     for key, choice in choices.items():
         if choice != "keep" and (condition := KNOBS[key].only_if):

@@ -1,31 +1,41 @@
 """A search space resolved for one job: what each knob may be, and which phase depends on which."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainer.config.roles import phases
 from trainer.config.rules import problems, shape_problems
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from tuner.records import Knobs, SpaceRecord, Value
+from trainer.specs.phases import Phase
+from tuner.space.declaration import Knob, Knobs, Value
 from tuner.space.definition import Choice, Definition, Range
-from tuner.space.knobs import KEYS, KNOBS, Knob
-from tuner.space.ranges import Ranges, group_key
+from tuner.space.knobs import GRIDS, KEYS, KNOBS
+from tuner.space.ranges import Ranges
 
 #: The knobs that a phase's result depends on, with their values.
 Inputs = tuple[tuple[str, Value], ...]
 
 
 class Space:
-    def __init__(self, definition: Definition, ranges: Ranges) -> None:
+    """The values that a search may give each knob of one job.
+
+    They are computed from the definition, unless a resumed study passes the ``stored`` ones.
+    """
+
+    def __init__(
+        self, definition: Definition, ranges: Ranges, stored: Mapping[str, Sequence[Value]] | None = None
+    ) -> None:
         self.definition, self.ranges, self.job = definition, ranges, ranges.job
         self.phases = phases(self.job)
         self.notes: list[str] = []
         self._yours = {key: self.job.value(key) for key in KNOBS}
-        self.values: dict[str, tuple[Any, ...]] = {}
-        self._resolve()
+        self.values: dict[str, tuple[Any, ...]] = {key: tuple(grid) for key, grid in (stored or {}).items()}
+        if stored is None:
+            self._resolve()
         #: The user's own settings.
         self.own: Knobs = {key: self._yours[key] for key in self.values}
-        #: The same, moved as little as the space demands.
+        #: The settings in the space that are nearest to those.
         self.start = self.canonical(self.own)
         if outside := [
             f"{key}={value}"
@@ -42,9 +52,11 @@ class Space:
         }
 
     def config(self, knobs: Knobs) -> Config:
+        """The whole job with these knobs."""
         return self.job.with_values(knobs)
 
     def problems(self, knobs: Knobs) -> list[str]:
+        """Why the job could not run with these knobs. Empty if it can."""
         config = self.config(knobs)
         return problems(config) + shape_problems(config, self.ranges.shapes)
 
@@ -58,15 +70,25 @@ class Space:
         key = KEYS.get((owner, kind), "")
         return [{key: value} for value in self.values[key]] if key in self.values else [{}]
 
+    def leanest_first(self, knob: Knob) -> list[Knobs]:
+        """Each setting of a searched knob, from the one that takes the least memory."""
+        settings = self.options(knob.owner, knob.kind)
+        return settings[:: knob.memory.direction] if knob.memory else settings
+
     def owned(self, phase: str) -> list[str]:
         """The searched keys that this phase chooses."""
         return [key for key in self.values if KNOBS[key].owner == phase and KNOBS[key].phases]
 
     def active(self, key: str, knobs: Knobs) -> bool:
+        """Whether the other knobs leave this one any effect."""
         return KNOBS[key].active(knobs, self._yours)
 
+    def restarts(self, new: Knobs, old: Knobs) -> bool:
+        """Whether going from one setting to the other takes new worker processes."""
+        return any(new[key] != old[key] and KNOBS[key].restarts_engine(self.job) for key in self.values)
+
     def inputs(self, phase: str, knobs: Knobs) -> Inputs:
-        """Equal inputs give the same result, so it is measured once."""
+        """The knobs that decide a phase's result. A phase is measured only once for equal inputs."""
         return tuple(
             (knob.key, self._effective(knob, knobs))
             for knob in self._depends[phase]
@@ -74,11 +96,11 @@ class Space:
         )
 
     def layout(self, knobs: Knobs) -> Inputs:
-        """The knobs that every phase depends on. They are all that ``adv`` does."""
-        return self.inputs("adv", knobs)
+        """The knobs that every phase depends on, which are the only inputs of ``adv``."""
+        return self.inputs(Phase.ADV, knobs)
 
     def canonical(self, knobs: Knobs) -> Knobs:
-        """Inside the space, and with the user's value for each knob that does nothing under the rest."""
+        """The nearest setting in the space, with the user's value for each knob that has no effect."""
         inside = {key: self._nearest(key, knobs[key]) for key in self.values}
         for key in inside:  # a switch comes before the knobs that it enables
             if not self.active(key, inside):
@@ -89,21 +111,17 @@ class Space:
         """Whether the space allows what these knobs do in this phase."""
         return self.inputs(phase, knobs) == self.inputs(phase, self.canonical(knobs))
 
-    def record(self) -> SpaceRecord:
-        affected = {key: [p for p in self.phases if KNOBS[key] in self._depends[p]] for key in self.values}
-        return SpaceRecord(
-            name=self.definition.name,
-            values={key: list(values) for key, values in self.values.items()},
-            phases=affected,
-            response_length=self.definition.settings.response_length,
-        )
+    def phases_of(self, key: str) -> list[str]:
+        """The phases of this job whose time or memory a searched key changes."""
+        return [phase for phase in self.phases if KNOBS[key] in self._depends[phase]]
 
     def _effective(self, knob: Knob, knobs: Knobs) -> Value:
-        value = knobs[knob.key]
-        if knob.kind not in ("limit", "size", "chunk") or value is None:
+        """The knob's value, or the smallest one that does the same."""
+        value, grid = knobs[knob.key], GRIDS[knob.key]
+        if not grid.same_when_saturated or value is None:
             return value
-        group = group_key(knob)
-        return min(value, self.ranges.saturation(knob, int(knobs.get(group) or self._yours[group])))
+        parallel = int(knobs.get(knob.group_key) or self._yours[knob.group_key])
+        return min(value, grid.saturation(self.ranges, knob, parallel))
 
     def _nearest(self, key: str, value: Value) -> Value:
         values = self.values[key]
@@ -112,11 +130,13 @@ class Space:
     def _resolve(self) -> None:
         # A grid reaches as far as the largest group lets it, so the groups' sizes come first.
         choices = self.definition.choices
-        for key in sorted(KNOBS, key=lambda key: key != group_key(KNOBS[key])):
+        for key in sorted(KNOBS, key=lambda key: key != KNOBS[key].group_key):
             knob, choice = KNOBS[key], choices.get(key, "keep")
             if choice == "keep":
                 continue
-            if reason := self.ranges.no_effect(knob):
+            if knob.changes_gradient(self.job):
+                self.notes.append(f"{key} keeps your value: your loss depends on the micro-batch.")
+            elif reason := self.ranges.no_effect(knob):
                 self._note_kept(key, reason)
             elif (values := self._grid(knob, choice)) != (self._yours[key],):
                 self.values[key] = values
@@ -138,10 +158,13 @@ class Space:
             self.values[knob.key] = self._grid(knob, "auto")
 
     def _grid(self, knob: Knob, choice: Choice) -> tuple[Any, ...]:
-        group = group_key(knob)
+        """The values that the choice allows, with the user's own, and only one of those that act alike."""
+        grid, group = GRIDS[knob.key], knob.group_key
         parallel = max(self.values.get(group, (self._yours[group],)))
-        yours, top = self._yours[knob.key], self.ranges.saturation(knob, parallel)
-        values: set[Any] = set(choice if isinstance(choice, tuple) else self.ranges.auto(knob, parallel))
+        yours, top = self._yours[knob.key], grid.saturation(self.ranges, knob, parallel)
+        values: set[Any] = set(
+            choice if isinstance(choice, tuple) else grid.values(self.ranges, knob, parallel)
+        )
         if not isinstance(choice, tuple) and yours is not None:
             values.add(yours)
         if isinstance(choice, Range):
@@ -154,17 +177,7 @@ class Space:
         return self._runnable(knob, sorted(values), parallel)
 
     def _runnable(self, knob: Knob, values: list[Any], parallel: int) -> tuple[Any, ...]:
-        kept, rule = values, ""
-        if knob.kind == "limit":
-            longest = self.ranges.longest(knob.owner)
-            kept = [value for value in values if value * parallel >= longest]
-            rule = f"hold one sequence of {longest} tokens"
-        elif knob.kind in ("ulysses", "tensor_model_parallel_size", "fsdp_size"):
-            possible: set[Any] = {*self.ranges.auto(knob), self._yours[knob.key]}
-            if knob.kind == "fsdp_size":
-                possible.add(self.job.world_size)
-            kept = [value for value in values if value in possible]
-            rule = f"split these GPUs and this model; {', '.join(map(str, sorted(possible)))} can"
+        kept, rule = GRIDS[knob.key].runnable(self.ranges, knob, parallel, values)
         if not kept:
             raise InputError(f"The space {self.definition.name}: no value of {knob.key} can {rule}.")
         if dropped := [value for value in values if value not in kept]:

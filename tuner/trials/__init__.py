@@ -1,1 +1,1 @@
-"""Worker processes, and their supervision."""
+"""The warm worker processes that run a search's trials, and the work that they time."""

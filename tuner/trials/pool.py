@@ -1,25 +1,27 @@
-"""The search's workers, on this node and on any others: warm between requests, and new when they must be."""
+"""The search's workers on all nodes. They stay warm between requests, and restart only when they must."""
 
+import math
+import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from trainer.config.schema import Config
 from trainer.errors import RunError
 from trainer.rollout.settings import engine_settings
-from tuner.trials.cluster import Followers
-from tuner.trials.node import Node
-from tuner.trials.protocol import Outcome, Request
-from tuner.trials.ranks import Layout
-from tuner.trials.reports import NodeReport, merge
+from tuner.launch.cluster import Cluster
+from tuner.launch.launcher import Launcher
+from tuner.launch.ranks import module_command
+from tuner.trials.protocol import Outcome, TrialRequest
+from tuner.trials.reports import merge
 
 
 class WorkerPool:
-    """Starts nothing before the first request. ``command`` replaces the program that each rank runs."""
+    """Runs requests on workers, which it starts as needed. ``command`` replaces each rank's program."""
 
-    def __init__(self, command: Sequence[str] | None = None) -> None:
-        self._node = Node(command)
-        self._followers: Followers | None = None
+    def __init__(self, command: Sequence[str] | None = None, cluster: Cluster | None = None) -> None:
+        self.launcher = Launcher(cluster or Cluster(), lambda config: command or _worker_command(config))
         self._built_for: Hashable = None  # None: the workers cannot serve again
 
     def __enter__(self) -> Self:
@@ -29,15 +31,15 @@ class WorkerPool:
         self.close()
 
     def close(self) -> None:
-        self._node.close()
-        if self._followers:
-            self._followers.close()
-            self._followers = None
+        self.launcher.close()
 
-    def run(self, request: Request, log: Path, *, fresh: bool = False) -> Outcome:
-        """A trial's failure is an outcome. Only bad input, a lost node and an interrupt are raised."""
+    def run(self, request: TrialRequest, log: Path, *, fresh: bool = False) -> Outcome:
+        """Run a request, on new workers if ``fresh``, and append the ranks' output to ``log``.
+
+        A failed trial is returned as an outcome. Only bad input, a lost node and an interrupt are raised.
+        """
         needs = _process_settings(request)
-        restart = fresh or needs != self._built_for or not self._node.warm
+        fresh = fresh or needs != self._built_for
         self._built_for = None
         try:
             log.parent.mkdir(parents=True, exist_ok=True)
@@ -51,7 +53,7 @@ class WorkerPool:
 
         with file:
             try:
-                outcome = merge(self._serve(request, restart, show))
+                outcome = self._serve(request, fresh, show)
             except BaseException:
                 self.close()
                 raise
@@ -62,17 +64,25 @@ class WorkerPool:
                 show(f"{outcome.status}{where}: {outcome.cause}\n")
         return outcome
 
-    def _serve(self, request: Request, restart: bool, show: Callable[[str], None]) -> list[NodeReport]:
-        layout = Layout.of(request.config, request.rehearsal)
-        if layout.nodes > 1:
-            self._followers = self._followers or Followers(layout)
-            return self._followers.run(self._node, request, restart, show)
-        if restart:
-            self._node.retire()
-        return [self._node.run(request, (layout, layout), show, called_off=lambda: False)]
+    def _serve(self, request: TrialRequest, fresh: bool, show: Callable[[str], None]) -> Outcome:
+        deadline = math.inf if request.time_limit is None else time.monotonic() + request.time_limit
+        stops = self.launcher.cluster.received["stop"]  # from signals on other nodes
+
+        def give_up(*_: object) -> bool:
+            return bool(stops) or time.monotonic() > deadline
+
+        fields = request.model_dump(mode="json", exclude={"config"})
+        reports = self.launcher.run(request.config, request.rehearsal, show, give_up, fields, fresh)
+        if stops:  # the same signal may have killed that node's ranks, which is no fault of this config
+            raise KeyboardInterrupt
+        return merge(reports)
 
 
-def _process_settings(request: Request) -> Hashable:
+def _worker_command(config: Config) -> list[str]:
+    return module_command("tuner.trials.worker", config.actor_rollout_ref.rollout.name)
+
+
+def _process_settings(request: TrialRequest) -> Hashable:
     """All that a worker cannot change once it has served a request."""
     config, rehearsal = request.config, request.rehearsal.model_copy(update={"lengths": None})
     return engine_settings(config), config.trainer.device, config.world_size, rehearsal.model_dump_json()

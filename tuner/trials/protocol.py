@@ -12,11 +12,11 @@ Status = Literal["ok", "pruned", "oom", "host_oom", "timeout", "error", "interru
 BROKEN = ("error", "timeout")
 
 
-class Request(BaseModel):
+class TrialRequest(BaseModel):
     """One piece of work for every rank.
 
-    ``trial``    warm up on the fullest micro-batch that the config allows, then time ``phases`` on a
-                 sample of the batch and scale to all of it
+    ``trial``    warm up on the fullest micro-batch that the config allows, then time ``phases`` in a
+                 partial pass and scale to the whole batch
     ``steps``    time ``steps`` whole steps, after a warm-up if the config is new to the workers
     ``check``    the worst case: maximum lengths, the engine woken after an update, validation, saving
     ``lengths``  one real rollout, to learn the job's lengths
@@ -25,7 +25,7 @@ class Request(BaseModel):
     kind: Literal["trial", "steps", "check", "lengths"]
     config: Config
     rehearsal: Rehearsal
-    headroom_gib: float = 0.0  # withheld from the card meanwhile
+    headroom_gib: float = 0.0  # withheld from the GPU meanwhile
     phases: tuple[str, ...] | None = None  # None: all of them
     #: A phase whose first micro-batches project to more seconds than this is not timed further.
     give_up_after: dict[str, float] = {}
@@ -36,7 +36,7 @@ class Request(BaseModel):
 class PhaseResult(BaseModel):
     """One phase at the job's real batch: the slowest rank's time and the fullest rank's memory.
 
-    Memory excludes what is withheld, so it reads as it would on the target card. On CPU, ``peak_gib``
+    Memory excludes what is withheld, so it reads as it would on the target GPU. On CPU, ``peak_gib``
     and ``need_gib`` are a rank's resident size. A figure that could not be read is None.
     """
 
@@ -44,12 +44,12 @@ class PhaseResult(BaseModel):
     offload_seconds: float = 0.0  # of ``seconds``: moves to and from the host
     wait_seconds: float = 0.0  # of ``seconds``: waiting for other ranks
     peak_gib: float | None = None  # NVML; includes torch's cache, which grows into free memory
-    need_gib: float | None = None  # torch's allocated peak, plus what is not torch's
+    need_gib: float | None = None  # required memory: torch's allocated peak, plus what is not torch's
     allocated_gib: float | None = None
     reserved_gib: float | None = None
     retries: int = 0  # times that the allocator flushed its cache to satisfy a request
     host_gib: float | None = None  # resident size, summed over a node's ranks
-    share: float = 1.0  # of the phase's tokens that were timed
+    share: float = 1.0  # the fraction of the phase's tokens that was timed
     gave_up: bool = False
 
 
@@ -64,4 +64,4 @@ class Outcome(BaseModel):
     lengths: Lengths | None = None
     peak_gib: float | None = None  # seen from outside, so a failure has one too
     start_seconds: float = 0.0  # spent starting workers and building models
-    disturbed: bool = False  # another process used the card meanwhile
+    disturbed: bool = False  # another process used the GPU meanwhile

@@ -1,43 +1,44 @@
-"""What each node saw of a request, and the one outcome that they add up to."""
+"""Collect what each rank and node measured for a request, and merge it into one outcome."""
 
 from collections.abc import Sequence
+from typing import Self
 
 from pydantic import BaseModel
 
 from trainer.config.rehearsal import Lengths
 from trainer.errors import InputError
+from tuner.launch.node import NodeReport
+from tuner.launch.ranks import Event
+from tuner.launch.watch import first_cause
 from tuner.trials.protocol import Outcome, PhaseResult
-from tuner.trials.ranks import Event
-from tuner.trials.watch import Failure, first_cause
 
 
 class RankReport(BaseModel):
+    """The measurements that one rank sent for a request."""
+
     steps: dict[int, dict[str, PhaseResult]] = {}
     step_seconds: list[float] = []
     lengths: Lengths | None = None
 
-    def note(self, event: Event) -> None:
-        if event["event"] == "phase":
-            result = PhaseResult.model_validate(event["result"])
-            self.steps.setdefault(event["step"], {})[event["name"]] = result
-        elif event["event"] == "step":
-            self.step_seconds.append(event["seconds"])
-        elif event["event"] == "lengths":
-            self.lengths = Lengths.model_validate(event["lengths"])
-
-
-class NodeReport(BaseModel):
-    ranks: list[RankReport]
-    failure: Failure | None = None
-    peak_gib: float | None = None
-    start_seconds: float = 0.0
-    disturbed: bool = False
-    out_of_time: bool = False
+    @classmethod
+    def of(cls, events: list[Event]) -> Self:
+        report = cls()
+        for event in events:
+            if event["event"] == "phase":
+                result = PhaseResult.model_validate(event["result"])
+                report.steps.setdefault(event["step"], {})[event["name"]] = result
+            elif event["event"] == "step":
+                report.step_seconds.append(event["seconds"])
+            elif event["event"] == "lengths":
+                report.lengths = Lengths.model_validate(event["lengths"])
+        return report
 
 
 def merge(nodes: Sequence[NodeReport]) -> Outcome:
-    ranks = [rank for node in nodes for rank in node.ranks]
-    steps = [step for index in sorted(ranks[0].steps) if (step := _merge_step(nodes, index))]
+    """Combine the nodes' reports into one outcome. Raise ``InputError`` if a rank refused the input."""
+    by_node = [[RankReport.of(events) for events in node.results.values()] for node in nodes]
+    ranks = [rank for node in by_node for rank in node]
+    steps = [step for index in sorted(ranks[0].steps) if (step := _merge_step(by_node, index))]
     outcome = Outcome(
         status="ok",
         steps=steps,
@@ -49,8 +50,8 @@ def merge(nodes: Sequence[NodeReport]) -> Outcome:
     )
     measured = _most([phase.peak_gib for step in steps for phase in step.values()])
     failure = first_cause(node.failure for node in nodes if node.failure)
-    if any(node.out_of_time for node in nodes):  # on other nodes, that looks like a lost peer
-        outcome.status, outcome.cause = "interrupted", "Its share of the budget ran out."
+    if nodes[0].given_up:  # on other nodes, that looks like a lost peer
+        outcome.status, outcome.cause = "interrupted", "The trial ran out of time under --budget."
     elif failure is None:
         # The ranks look more often than we do, and never at what an earlier trial left in torch's cache.
         outcome.peak_gib = measured or outcome.peak_gib
@@ -63,14 +64,15 @@ def merge(nodes: Sequence[NodeReport]) -> Outcome:
     return outcome
 
 
-def _merge_step(nodes: Sequence[NodeReport], index: int) -> dict[str, PhaseResult]:
-    """The phases that every rank finished."""
-    steps = [[rank.steps.get(index, {}) for rank in node.ranks] for node in nodes]
+def _merge_step(nodes: list[list[RankReport]], index: int) -> dict[str, PhaseResult]:
+    """Merge the phases of one step that every rank finished."""
+    steps = [[rank.steps.get(index, {}) for rank in node] for node in nodes]
     names = [name for name in steps[0][0] if all(name in step for node in steps for step in node)]
     return {name: _merge_phase([[step[name] for step in node] for node in steps]) for name in names}
 
 
 def _merge_phase(nodes: list[list[PhaseResult]]) -> PhaseResult:
+    """Take the slowest rank's time and the fullest rank's memory. Host memory is summed per node."""
     ranks = [result for node in nodes for result in node]
     slowest = max(ranks, key=lambda result: result.seconds)
     host = [sum(result.host_gib or 0.0 for result in node) or None for node in nodes]

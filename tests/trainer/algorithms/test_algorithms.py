@@ -6,7 +6,8 @@ import torch
 from trainer.algorithms.advantages import gae, group_advantages, whiten
 from trainer.algorithms.kl import KlController
 from trainer.algorithms.schedule import lr_factor
-from trainer.config.schema import KlControl, Optim
+from trainer.config.algorithm import KlControl
+from trainer.config.schema import Optim
 
 
 def test_a_rank_without_rows_has_no_advantages_and_still_joins_the_sum():

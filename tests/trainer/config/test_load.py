@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from scripts.config_reference import pages
 from tests.support.jobs import DATA, job_from_text, own_job, refusal
 from trainer.config.keys import FIELDS, nest
 from trainer.config.load import dump_config, load_job
-from trainer.config.reference import pages
 from trainer.config.sources import split_arguments
+from trainer.config.yamlfile import dump_yaml
 from trainer.errors import InputError
-from trainer.yamlfile import dump_yaml
 
 DOCS = Path(__file__).parents[3] / "docs"
 NAME = "trainer.experiment_name"
@@ -147,7 +147,7 @@ def test_a_file_may_mix_nested_dotted_and_short_keys(tmp_path):
         ("data.seed: 1\ndata: {seed: 2}", "data.seed is set twice"),
         ("critic: {grad_clip: 2, optim.clip_grad: 3}", "are one key"),
         (f"{NAME}: 1.10", "quotes"),
-        ("defaults: [ppo_megatron_trainer]", "cannot include"),
+        ("defaults: [ppo_megatron_trainer]", "Megatron"),
         ("format_version: 2\nnew_key: 1", "format_version 2.*upgrade"),
     ],
 )
@@ -246,7 +246,7 @@ def test_any_override_loads_or_is_an_input_error(prefix, key, pieces):
 def test_every_key_is_described_and_the_manual_is_current():
     assert [key for key, field in FIELDS.items() if not field.description] == []
     for page, text in pages(DOCS).items():
-        assert page.read_text(encoding="utf-8") == text, "run: python -m trainer.config.reference"
+        assert page.read_text(encoding="utf-8") == text, "run: python -m scripts.config_reference"
 
 
 def test_the_manuals_example_loads(tmp_path):

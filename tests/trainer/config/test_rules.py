@@ -3,7 +3,7 @@ import pytest
 from tests.support.jobs import own_job, refusal
 from trainer.config.roles import roles
 from trainer.config.rules import shape_problems
-from trainer.models.shape import load_shape
+from trainer.pretrained.model_config import load_shape
 
 
 @pytest.mark.parametrize(

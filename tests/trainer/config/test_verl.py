@@ -2,16 +2,14 @@ import json
 
 import pytest
 import yaml
-from hydra import compose, initialize_config_dir
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.support.jobs import DATA, VERL_KEYS, job_from_text, own_job, refusal
-from trainer.config.keys import DEFAULTS, FIELDS, MODEL, ROLLOUT, nest
+from trainer.config.keys import DEFAULTS, FIELDS, nest
 from trainer.config.load import dump_config, load_job
-from trainer.config.spellings import GLOBAL_SIZES, current_name
-from trainer.config.verdicts import judged_as
-from trainer.config.verl import in_verl, verl_overrides
+from trainer.config.verl.differences import in_verl
+from trainer.config.verl.export import ADDED_KEYS
+from trainer.config.verl.spellings import GLOBAL_SIZES, current_name
+from trainer.config.verl.verdicts import judged_as
 from trainer.errors import InputError
 
 CASES = json.loads((DATA / "verl_commands.json").read_text())["cases"]
@@ -45,7 +43,7 @@ def test_verls_whole_config_loads_with_a_short_summary(tmp_path):
     assert (job.config.critic.ppo_epochs, job.config.data.max_prompt_length) == (2, 99)
     assert job.config.trainer.default_local_dir == "checkpoints/verl_examples/gsm8k"
     assert sum("no effect" in note for note in job.notes) == 1
-    assert len("".join(job.notes)) < 2500
+    assert len("".join(job.notes)) < 3000
 
 
 def test_the_defaults_are_verls_but_for_these():
@@ -58,8 +56,70 @@ def test_the_defaults_are_verls_but_for_these():
     }
 
 
+@pytest.mark.parametrize(
+    ("older", "current"),
+    [
+        ("actor.tis_imp_ratio_cap=3", "C.rollout_is=token C.rollout_is_threshold=3"),
+        ("actor.tis_imp_ratio_cap=-1 algorithm.rollout_is=true algorithm.rollout_is_threshold=null", ""),
+        (
+            "algorithm.rollout_is=true algorithm.rollout_is_threshold=4.0 algorithm.rollout_is_mode=mask",
+            "C.rollout_is=token C.rollout_is_threshold=0.25_4.0 C.rollout_token_veto_threshold=1e-4",
+        ),
+        ("C.bypass_mode=true C.use_policy_gradient=true", "C.bypass_mode=true C.loss_type=reinforce"),
+        ("C.bypass_old_logprob_for_rollout=true C.use_pure_rollout_correction=false", "C.bypass_mode=true"),
+        (
+            "actor.policy_loss.loss_mode=bypass_mode +actor.policy_loss.rollout_correction.rollout_is=token",
+            "C.bypass_mode=true C.rollout_is=token",
+        ),
+        (
+            "C.rollout_rs=geometric C.rollout_rs_threshold=null",
+            "C.rollout_rs=geometric C.rollout_rs_threshold=2",
+        ),
+        (
+            "actor.policy_loss.tau_pos=2 actor.clip_cov_ub=4",
+            "actor.tau_pos=2 actor.policy_loss.clip_cov_ub=4",
+        ),
+        ("actor.use_token_level_loss=false", "actor.loss_agg_mode=seq-mean-token-mean"),
+        ("actor.use_token_level_loss=true hydra/job_logging=disabled", ""),
+        ("actor.clip_ratio=0.1 actor.clip_ratio_low=null actor.clip_ratio_high=null", "actor.clip_ratio=0.1"),
+        (
+            "+custom_reward_function.overlong_buffer={enable:true,len:8}",
+            "reward.reward_manager.name=dapo +reward.reward_kwargs.overlong_buffer_cfg={enable:true,len:8}",
+        ),
+        ("trainer.val_generations_to_log_to_wandb=3", "trainer.log_val_generations=3"),
+        ("reward.reward_manager.name=remote trainer.resume_from_path=False", ""),
+    ],
+)
+def test_an_older_form_gives_the_same_job_as_the_current_one(older, current):
+    jobs = [
+        own_job(*text.replace("C.", "algorithm.rollout_correction.").split()) for text in (older, current)
+    ]
+    assert jobs[0].config == jobs[1].config
+
+
+@pytest.mark.parametrize(
+    ("overrides", "samples", "note"),
+    [
+        ("", False, ""),
+        ("V.temperature=1.0 V.top_p=0.6 V.n=30", True, ""),
+        ("V.temperature=1.0 V.do_sample=false", False, "greedy: actor_rollout_ref.rollout.val_kwargs.temp"),
+        ("V.n=30", False, "the 30 responses to a prompt are alike"),
+    ],
+)
+def test_validation_samples_at_a_temperature_above_zero_unless_the_job_forbids_it(overrides, samples, note):
+    job = own_job(*overrides.replace("V.", "rollout.val_kwargs.").split())
+    assert job.config.actor_rollout_ref.rollout.val_kwargs.do_sample == samples
+    assert note in "".join(job.notes) and bool(note) == bool(job.notes)
+
+
+def test_a_script_is_refused_with_all_that_it_needs():
+    needs = ("actor_rollout_ref.model.lora_rank=8", "rollout.name=sglang", "rollout.multi_turn.enable=true")
+    message = refusal("--config-name=multiturn", *needs, "reward_model.overlong_buffer.enable=true")
+    assert "5 problems" in message and all(need in message for need in needs)
+
+
 def test_in_verl_knows_verls_keys():
-    theirs = {*VERL_KEYS, "reward.custom_reward_function.reward_kwargs"}  # which verl reads if it is added
+    theirs = {*VERL_KEYS, "reward.custom_reward_function.reward_kwargs", *ADDED_KEYS}  # read if added
     assert {key for key in FIELDS if in_verl(key)} == FIELDS.keys() & theirs
 
 
@@ -79,15 +139,19 @@ def test_in_verl_knows_verls_keys():
         "actor.fsdp_config.model_dtype=bf16",
         "actor.optim.optimizer=Adam8bit",
         "actor.optim.override_optimizer_config.eps=0.1",
-        "actor.policy_loss.loss_mode=gspo",
-        "algorithm.adv_estimator=rloo",
-        "algorithm.filter_groups.enable=True",
-        "algorithm.rollout_correction.rollout_is=token",
+        "actor.policy_loss.loss_mode=dppo_tv",
+        "algorithm.adv_estimator=tir_optimal_token_baseline",
+        "algorithm.filter_groups.enabled=True",
+        "algorithm.rollout_correction.rollout_iss=token",
+        "actor.policy_loss.kl_cov_ration=0.1",
+        "actor.router_replay.mode=R3",
+        "rollout.skip.enable=True",
+        "algorithm.rollout_is_mode=clip",
         "critic.enable=False",
         "data.gen_batch_size=2048",
         "data.custom_cls.path=mine.py",
-        "reward_model.reward_manager=dapo",
-        "reward_model.overlong_buffer.enable=True",
+        "reward.reward_manager.name=rate_limited",
+        "reward.reward_manager.source=importlib",
         "rollout.use_fire_sampling=True",
         "data.sampler.class_path=mine.py",
         "distillation.enabled=True",
@@ -107,7 +171,7 @@ def test_what_would_change_the_training_is_refused_by_name(override):
         "ref.fsdp_config.model_dtype=bf16",
         "actor.optim.override_optimizer_config.fused=True",
         "critic.enable=True",
-        "trainer.log_val_generations=5",
+        "actor.compute_sum_pi_squared=True",
         "rollout.use_fire_sampling=False",
         "rollout.engine_kwargs.swap_space=4",
         "reward_model.use_reward_loop=True",
@@ -133,66 +197,3 @@ def test_what_would_not_is_noted_and_changes_nothing(override):
 def test_a_key_of_the_schema_is_noted_only_if_this_job_does_not_read_it(override, noted):
     notes = own_job("algorithm.use_kl_in_reward=true", "rollout.name=hf", override).notes
     assert (override.partition("=")[0] in "".join(notes)) == noted
-
-
-@pytest.fixture(scope="module")
-def in_hydra(tmp_path_factory):
-    """Compose overrides with verl's keys, as verl does: Hydra refuses any other key."""
-    folder = tmp_path_factory.mktemp("verl")
-    (folder / "ppo_trainer.yaml").write_text(yaml.safe_dump(nest(VERL_KEYS)))
-    with initialize_config_dir(str(folder), version_base=None):
-        yield lambda overrides: compose("ppo_trainer", overrides)
-
-
-def test_hydra_takes_the_export_and_it_loads_as_the_same_job(in_hydra):
-    config = own_job(
-        *("actor.clip_ratio=0.1", "actor.clip_ratio_high=0.2", "critic.ppo_max_token_len_per_gpu=9000"),
-        *("critic.forward_max_token_len_per_gpu=20000", "critic.ulysses_sequence_parallel_size=2"),
-        *("data.val_files=['a b.json',c.json]", "rollout.engine_kwargs.vllm={a:{b:[1,2]},c:{}}"),
-        *("custom_reward_function.reward_kwargs.k=1", "actor.ppo_epochs=2", "critic.ppo_epochs=1"),
-        *(
-            "actor_rollout_ref.model.custom_chat_template='{{ \"\\${x}\" }}'",
-            "algorithm.use_kl_in_reward=true",
-        ),
-        model="qwen2-7b",
-        gpus=4,
-    ).config
-    overrides, _ = verl_overrides(config, [f"{ROLLOUT}.gpu_memory_utilization"])
-    assert f"{ROLLOUT}.gpu_memory_utilization=0.5" in overrides
-    assert load_job(None, overrides).config == config
-    theirs = in_hydra(overrides)
-    shared = theirs.actor_rollout_ref
-    assert theirs.critic.model.path == shared.model.path == "Qwen/Qwen2-7B"
-    assert theirs.critic.strategy == shared.actor.strategy == shared.ref.strategy == "fsdp2"
-    assert (theirs.critic.ppo_infer_max_token_len_per_gpu, theirs.critic.ppo_epochs) == (9000, 1)
-    assert theirs.critic.fsdp.ulysses_sequence_parallel_size == 2
-    assert (shared.actor.clip_ratio_low, shared.actor.use_dynamic_bsz) == (0.1, True)
-    assert (shared.rollout.name, shared.rollout.tensor_model_parallel_size) == ("vllm", 1)
-    assert shared.model.custom_chat_template == '{{ "${x}" }}'
-
-
-def test_every_key_that_verl_has_can_be_exported(in_hydra):
-    config = own_job("reward_model.enable=true", "reward_model.model.path=a/b", device="cpu").config
-    overrides, notes = verl_overrides(config, FIELDS)
-    assert in_hydra(overrides).actor_rollout_ref.rollout.name == "vllm"
-    assert f"{MODEL}.gradient_checkpointing_share=1.0" in "".join(notes) and "add data.val_files" in notes[-1]
-
-
-@pytest.mark.parametrize(
-    ("override", "dynamic"),
-    [("actor.ppo_micro_batch_size_per_gpu=2", False), ("rollout.log_prob_micro_batch_size_per_gpu=2", True)],
-)
-def test_the_export_ties_the_passes_that_verl_ties(in_hydra, override, dynamic):
-    overrides, notes = verl_overrides(own_job(override, "actor.use_kl_loss=true").config, [])
-    shared = in_hydra(overrides).actor_rollout_ref
-    assert shared.actor.use_dynamic_bsz == shared.rollout.log_prob_use_dynamic_bsz == dynamic
-    assert shared.rollout.log_prob_micro_batch_size_per_gpu == 2
-    assert shared.ref.log_prob_micro_batch_size_per_gpu == (None if dynamic else 2)
-    assert f"log_prob_use_dynamic_bsz={dynamic}" in notes[0]
-
-
-@settings(derandomize=True, database=None, deadline=None, max_examples=30)
-@given(st.text("\\\"'${} ,=[]é1e.-", min_size=1).filter(str.strip) | st.sampled_from(["null", "True", "1e3"]))
-def test_any_text_survives_the_export(name):
-    overrides, _ = verl_overrides(own_job().config.with_values({"trainer.experiment_name": name}), [])
-    assert load_job(None, overrides).config.trainer.experiment_name == name

@@ -1,10 +1,7 @@
 """Model folders, in the forms in which they are published, give transformers' log-probs or are refused."""
 
 import copy
-import json
-import logging
 
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -12,18 +9,17 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.support.models import make_model
-from tests.support.processes import wait_until
+from tests.trainer.models.folders import edit_json
+from trainer.batching.batch import Batch, Trajectory
+from trainer.batching.packing import pack
 from trainer.config.rehearsal import Rehearsal
 from trainer.config.schema import Config, Model
-from trainer.data.batch import Batch, Row
-from trainer.data.packing import pack
 from trainer.errors import InputError
-from trainer.inputs import Inputs
-from trainer.models import hub
 from trainer.models.attention import attend
 from trainer.models.decoder import Decoder, Execution
 from trainer.models.ops import PlainOps
 from trainer.models.source import ModelSource
+from trainer.runtime.inputs import Inputs
 
 CPU = torch.device("cpu")
 TOKENS = np.random.default_rng(0).integers(4, 64, size=48)
@@ -48,7 +44,7 @@ def ours(folder, **overrides):
     model = Decoder(source.shape, source.config.rms_norm_eps, "language")
     for name, parameter in model.named_parameters():
         parameter.copy_(source.files.rows(name, parameter.shape, 0, len(parameter)))
-    batch = Batch([Row(0, TOKENS[:1], TOKENS[1:])], 1, np.array([len(TOKENS) - 1]))
+    batch = Batch([Trajectory(0, TOKENS[:1], TOKENS[1:])], 1, np.array([len(TOKENS) - 1]))
     execution = Execution(PlainOps(), attend, (), False, 16, False)
     return model(pack(batch, [[0]], CPU), execution, source.rotary(CPU), 1.0)[0]
 
@@ -61,9 +57,7 @@ def theirs(folder):
 
 
 def edit_config(folder, *dropped, **fields):
-    stated = json.loads((folder / "config.json").read_text())
-    kept = {key: value for key, value in stated.items() if key not in dropped}
-    (folder / "config.json").write_text(json.dumps(kept | fields))
+    edit_json(folder / "config.json", *dropped, **fields)
 
 
 def edit_weights(folder, change):
@@ -155,17 +149,3 @@ def test_what_the_decoder_cannot_do_is_refused_by_name(tmp_path, fields, named):
 def test_the_depth_can_be_overridden_and_a_null_end_token_stays_null(tmp_path):
     assert source_of(make_model(tmp_path / "qwen"), num_hidden_layers=1).config.num_hidden_layers == 1
     assert source_of(make_model(tmp_path / "llama", "llama", eos_token_id=None)).end_tokens == set()
-
-
-def test_a_download_shows_its_progress(tmp_path, monkeypatch, caplog):
-    def slow_download(*_, **__):
-        (blobs := tmp_path / "models--some--model/blobs").mkdir(parents=True)
-        (blobs / "weights.incomplete").write_bytes(np.random.default_rng(0).bytes(1 << 16))
-        wait_until(lambda: "Downloading some/model" in caplog.text, 10)
-        return tmp_path
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", slow_download)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(hub, "REPORT_SECONDS", 0.01)
-    with caplog.at_level(logging.INFO, hub.log.name):
-        assert hub.download("some/model", ["*"]) == tmp_path

@@ -1,17 +1,14 @@
-"""What every engine must do, under every layout.
-
-vLLM's CPU build lives in an environment of its own, whose Python ``VLLM_CPU_PYTHON`` names.
-"""
+"""What every engine must do, under every layout."""
 
 import os
 import subprocess
-import sys
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
 
+from tests.support.engines import Setup, case, exclusive, interpreter
 from tests.support.models import make_model, make_parquet
 from tests.support.processes import ROOT, wait_until
 from trainer.config.load import load_job
@@ -19,35 +16,12 @@ from trainer.config.load import load_job
 LIMITS = {"max_num_seqs": 6, "max_num_batched_tokens": 128, "gpu_memory_utilization": 0.2}
 
 
-@dataclass(frozen=True)
-class Setup:
-    engine: str
-    device: str
-    ranks: int = 1
-
-    def __str__(self):
-        return f"{self.engine}-{self.device}-{self.ranks}"
-
-
-def case(*fields):
-    setup = Setup(*fields)
-    marks = [pytest.mark.gpu] if setup.device == "cuda" else [pytest.mark.slow] * (setup.engine == "vllm")
-    return pytest.param(setup, id=str(setup), marks=marks)
-
-
-SINGLE = [case("hf", "cpu"), case("vllm", "cpu"), case("hf", "cuda"), case("vllm", "cuda")]
+BURSTS = [case("vllm", device, 1, 8) for device in ("cpu", "cuda")]
+STOCK = [case("vllm", device, 1, 1) for device in ("cpu", "cuda")]
+SINGLE = [case("hf", "cpu"), case("hf", "cuda"), case("vllm", "cuda"), *BURSTS, *STOCK]
 #: Ulysses 2 and rollout tensor parallelism 2
-PAIRS = [case("vllm", "cpu", 2), case("vllm", "cuda", 2)]
+PAIRS = [case("vllm", "cpu", 2, 8), case("vllm", "cuda", 2)]
 every_engine = pytest.mark.parametrize("setup", SINGLE + PAIRS)
-
-
-def interpreter(setup):
-    if (setup.engine, setup.device) != ("vllm", "cpu"):
-        return sys.executable
-    if "VLLM_CPU_PYTHON" not in os.environ:
-        assert not os.environ.get("CI"), "CI must set VLLM_CPU_PYTHON"
-        pytest.skip("VLLM_CPU_PYTHON is not set")
-    return os.environ["VLLM_CPU_PYTHON"]
 
 
 def write_job(setup, folder):
@@ -67,9 +41,13 @@ def write_job(setup, folder):
         "rollout.tensor_model_parallel_size": setup.ranks,
         **{f"rollout.{key}": value for key, value in LIMITS.items()},
     }
-    if setup.ranks > 1 and setup.device == "cuda":  # ranks that share a card confuse vLLM's own sizing
+    if setup.ranks > 1 and setup.device == "cuda":  # ranks that share a GPU confuse vLLM's own sizing
         settings["+rollout.engine_kwargs.vllm.kv_cache_memory_bytes"] = 3 << 30
         settings["rollout.enforce_eager"] = True  # NCCL over sockets cannot be captured in a graph
+    if setup.burst:
+        settings["rollout.decode_burst"], settings["trainer.mixed_precision"] = setup.burst, "fp32"
+        arguments = {"block_size": 32, "num_gpu_blocks_override": 10, "kv_cache_memory_bytes": 1 << 28}
+        settings |= {f"+rollout.engine_kwargs.vllm.{name}": value for name, value in arguments.items()}
     overrides = [f"{key}={value}" for key, value in settings.items()]
     job = load_job(None, overrides, model=str(model), gpus=setup.ranks, device=setup.device)
     (folder / "job.json").write_text(job.config.model_dump_json())
@@ -86,7 +64,7 @@ def run_probe(setup, folder):
                 "WORLD_SIZE": setup.ranks,
                 "LOCAL_RANK": rank if setup.device == "cpu" else 0,
                 "TRAINER_STORE": folder / "store",
-                "NCCL_HOSTID": f"rank{rank}",  # lets NCCL ranks share one card
+                "NCCL_HOSTID": f"rank{rank}",  # lets NCCL ranks share one GPU
                 "NCCL_IB_DISABLE": 1,
                 "VLLM_CPU_KVCACHE_SPACE": 1,
                 "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -107,7 +85,10 @@ def run_probe(setup, folder):
 
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
-    once = cache(lambda setup: run_probe(setup, tmp_path_factory.mktemp(str(setup))))
+    @cache
+    def once(setup):
+        with exclusive(setup):
+            return run_probe(setup, tmp_path_factory.mktemp(str(setup)))
 
     def seen(setup):
         result = once(setup)
@@ -162,23 +143,51 @@ def test_sampling_settings_are_applied(probe, setup):
 def test_a_whole_step_trains_on_what_the_engine_sampled(probe, setup):
     metrics = probe(setup)["step"]
     assert metrics["training/rollout_probs_diff_mean"] < (5e-3 if setup.device == "cuda" else 1e-5)
+    assert metrics["training/rollout_probs_diff_mean"] <= metrics["training/rollout_log_probs_diff_mean"]
+    assert metrics["training/rollout_log_probs_diff_mean"] < (0.05 if setup.device == "cuda" else 1e-4)
     assert metrics["actor/grad_norm"] > 0 and metrics["critic/grad_norm"] > 0
 
 
-@pytest.mark.parametrize("setup", [case("vllm", "cpu"), case("vllm", "cuda")])
+@pytest.mark.parametrize("setup", [case("vllm", "cpu", 1, 8), case("vllm", "cuda")])
 def test_vllm_is_built_with_the_limits(probe, setup):
     assert probe(setup)["limits"] == LIMITS
 
 
+@pytest.mark.parametrize("setup", [*BURSTS, case("vllm", "cpu", 2, 8)])
+def test_bursts_give_stock_vllm_s_tokens_and_log_probs_in_fewer_calls(probe, setup):
+    ours, stock = (probe(each)["crowded"] for each in (setup, replace(setup, ranks=1, burst=1)))
+    assert ours["preemptions"] > 0 and stock["preemptions"] > 0
+    assert ours["calls"] < stock["calls"] / 2
+    assert ours["tokens"] == stock["tokens"]
+    for got, expected in zip(ours["log_probs"], stock["log_probs"], strict=True):
+        assert got == pytest.approx(expected, abs=1e-3 if setup.device == "cuda" else 1e-4)
+
+
+@pytest.mark.parametrize("setup", BURSTS + STOCK)
+def test_a_crowded_engine_ends_responses_at_stop_tokens_and_at_the_model_s_length(probe, setup):
+    seen = probe(setup)["crowded"]
+    half = len(seen["tokens"]) // 2
+    whole, stopped = seen["tokens"][:half], seen["tokens"][half:]
+    assert [len(tokens) for tokens in whole] == [24] * half  # the first two have the longest prompts allowed
+    for tokens, cut, stop in zip(whole, stopped, seen["stops"], strict=True):
+        assert cut == tokens[: tokens.index(stop) + 1]
+    assert len({len(tokens) % 8 for tokens in stopped}) > 2  # so some stop in the middle of a burst
+
+
+@pytest.mark.parametrize("setup", [*BURSTS, case("vllm", "cuda")])
+def test_a_group_s_prompt_is_prefilled_once(probe, setup):
+    assert 100 <= probe(setup)["tokens_for_four_equal_prompts_of_100"] <= 100 + 3 * 4
+
+
 @pytest.mark.gpu
-def test_sleep_gives_vllm_s_share_of_the_card_back(probe):
+def test_sleep_gives_vllm_s_share_of_the_gpu_back(probe):
     share = LIMITS["gpu_memory_utilization"] * torch.cuda.get_device_properties(0).total_memory / 2**30
     assert 0.6 * share < probe(Setup("vllm", "cuda"))["freed_gib"] < 1.1 * share
 
 
 @pytest.mark.parametrize("setup", PAIRS)
 def test_two_ranks_agree_with_one(probe, setup):
-    one, two = probe(Setup(setup.engine, setup.device)), probe(setup)
+    one, two = probe(replace(setup, ranks=1)), probe(setup)
     rounding = 0.03 if setup.device == "cuda" else 1e-4
     for role in ("actor", "critic"):
         # After one step, Adam's first moment is the clipped gradient times a constant.

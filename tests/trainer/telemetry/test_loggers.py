@@ -67,10 +67,19 @@ def test_resuming_keeps_a_whole_last_row_that_lost_its_newline(tmp_path):
     assert [row[STEP] for row in rows(file)] == [1, 2, 3]
 
 
-def test_starting_over_keeps_the_earlier_metrics(tmp_path):
-    run(job(tmp_path), [{"a": 1}])
-    run(job(tmp_path), [{"a": 2}])
-    assert [rows(tmp_path / name)[0]["a"] for name in ("metrics.previous.jsonl", "metrics.jsonl")] == [1, 2]
+def test_earlier_metrics_survive_any_number_of_fresh_starts(tmp_path):
+    for start in range(4):
+        run(job(tmp_path), [{"a": start}])
+    names = ("metrics.previous", "metrics.previous.1", "metrics.previous.2", "metrics")
+    assert [rows(tmp_path / f"{name}.jsonl")[0]["a"] for name in names] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("resume_step", [0, 3])
+@pytest.mark.parametrize("content", [b'{"mine": 1}\n', b'{"training/global_step": 1}\nmy note\n'])
+def test_a_users_own_metrics_file_is_kept(tmp_path, resume_step, content):
+    (tmp_path / "metrics.jsonl").write_bytes(content)
+    run(job(tmp_path), [{}], resume_step)
+    assert (tmp_path / "metrics.previous.jsonl").read_bytes() == content
 
 
 def test_a_write_that_runs_out_of_room_names_the_file_and_leaves_whole_lines(tmp_path):

@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainer.config.schema import Config
-from trainer.models.shape import shape_of
+from trainer.specs.families import shape_of
 from trainer.telemetry.flops import forward_flops, mfu, peak_flops
 from trainer.telemetry.profiler import named_range, profile_step
 
@@ -75,13 +75,13 @@ def test_flops_agree_with_torchs_count_of_a_real_model():
     assert forward_flops(SHAPE, [100]) == pytest.approx(counter.get_total_flops() - masked_half, rel=0.01)
 
 
-def test_mfu_is_a_share_of_all_cards():
+def test_mfu_is_a_share_of_all_gpus():
     seconds = 3 * forward_flops(SHAPE, [10, 20]) / 989e12
     assert mfu(SHAPE, [10, 20], seconds, "NVIDIA H100 80GB HBM3", 4) == pytest.approx(0.25)
     assert mfu(SHAPE, [10, 20], seconds, "cpu", 1) is None
 
 
-def test_cards_with_similar_names_are_told_apart():
+def test_gpus_with_similar_names_are_told_apart():
     names = ("NVIDIA H200", "NVIDIA H20", "NVIDIA H100 PCIe", "NVIDIA A100-SXM4-80GB", "NVIDIA L40S")
     assert [peak_flops(name) for name in names] == [989e12, 148e12, 756e12, 312e12, 362e12]
     assert peak_flops("NVIDIA RTX A4000") is peak_flops("NVIDIA H100 80GB HBM3 MIG 1g.10gb") is None

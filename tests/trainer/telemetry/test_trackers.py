@@ -1,9 +1,12 @@
 import pytest
 import wandb
+from wandb.proto.wandb_internal_pb2 import Record
 
-from tests.support.tracker_logs import read_tensorboard, read_wandb, tracker_environment
+from tests.support.tracker_logs import _records, read_tensorboard, read_wandb, tracker_environment
+from trainer.config.keys import REWARD_ARGUMENTS
 from trainer.config.schema import Config
 from trainer.telemetry.loggers import open_loggers
+from trainer.telemetry.metrics_file import STEP
 
 pytestmark = pytest.mark.slow
 
@@ -14,7 +17,11 @@ def test_a_resumed_run_continues_its_logs_and_a_new_one_does_not(tmp_path, monke
 
     def run(trackers, losses):
         config = Config().with_values(
-            {"trainer.default_local_dir": str(tmp_path), "trainer.logger": trackers}
+            {
+                "trainer.default_local_dir": str(tmp_path),
+                "trainer.logger": trackers,
+                REWARD_ARGUMENTS: {"api_key": "hunter2", "strictness": 2},
+            }
         )
         monkeypatch.setenv("WANDB_DIR", str(folder := tmp_path / f"part {len(losses)}"))
         folder.mkdir()
@@ -23,10 +30,15 @@ def test_a_resumed_run_continues_its_logs_and_a_new_one_does_not(tmp_path, monke
                 loggers.log(step, {"actor/pg_loss": loss})
         wandb.teardown()
         [file] = folder.glob("wandb/offline-run-*/*.wandb")
-        assert {step: row["actor/pg_loss"] for step, row in read_wandb(file).items()} == losses
+        assert {row[STEP]: row["actor/pg_loss"] for row in read_wandb(file).values()} == losses
+        assert b"hunter2" not in file.read_bytes() and b"strictness" in file.read_bytes()
+        records = map(Record.FromString, _records(file.read_bytes()))
+        assert ("*", STEP) in {(each.metric.glob_name, each.metric.step_metric) for each in records}
         return file.name
 
+    (tmp_path / "wandb_run_id").write_text("the user's note")
     first = run(["wandb", "tensorboard"], {1: 1.0, 2: 2.0, 3: 3.0})
     assert run(["wandb", "tensorboard"], {2: 0.5}) == first
     assert read_tensorboard(tmp_path) == {1: {"actor/pg_loss": 1.0}, 2: {"actor/pg_loss": 0.5}}
     assert run(["wandb"], {1: 1.0, 2: 2.0}) != first
+    assert (tmp_path / "wandb_run_id.previous.1").read_text() == "the user's note"

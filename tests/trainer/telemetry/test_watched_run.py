@@ -37,7 +37,7 @@ PHASES = [
     "update_actor",
 ]
 #: ``python -m trainer``, with a half-idle H100 standing by while the step's metrics are computed.
-TRAINER_WITH_A_CARD = """
+TRAINER_WITH_A_GPU = """
 import runpy
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -46,7 +46,7 @@ from trainer import loop, metrics
 
 def step_metrics(step, seconds):
     meter = step.rank.meter
-    with patch.object(meter, "card", SimpleNamespace(name="NVIDIA H100")):
+    with patch.object(meter, "gpu", SimpleNamespace(name="NVIDIA H100")):
         with patch.object(meter.sampler, "take_utilization", lambda: 0.5):
             return metrics.step_metrics(step, seconds)
 
@@ -74,7 +74,7 @@ def until(find, process, log):
 
 def trainer_command(folder):
     return [
-        *(sys.executable, "-c", TRAINER_WITH_A_CARD),
+        *(sys.executable, "-c", TRAINER_WITH_A_GPU),
         f"actor_rollout_ref.model.path={make_model(folder / 'model')}",
         f"data.train_files={make_parquet(folder / 'data.parquet')}",
         *("data.train_batch_size=4", "data.max_prompt_length=24", "data.max_response_length=8"),
@@ -147,7 +147,8 @@ def test_prometheus_and_the_console_raise_the_same_alerts(run):
 
 def test_wandb_tensorboard_and_the_console_have_every_step(run):
     [wandb_file] = run.folder.glob("wandb/offline-run-*/*.wandb")
-    for logged in (read_wandb(wandb_file), read_tensorboard(run.folder)):
+    in_wandb = {row["training/global_step"]: row for row in read_wandb(wandb_file).values()}
+    for logged in (in_wandb, read_tensorboard(run.folder)):
         assert sorted(logged) == [row["training/global_step"] for row in run.rows]
         for row in (run.rows[0], run.rows[-1]):
             assert {name: logged[row["training/global_step"]][name] for name in row} == pytest.approx(row)

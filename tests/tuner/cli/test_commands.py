@@ -10,14 +10,13 @@ import pytest
 import typer
 import yaml
 
-from tests.support import report_studies
+from tests.support import nvml, report_studies
 from tests.support.jobs import job_from_text, own_job
 from trainer.config.keys import FIELDS
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths
 from trainer.errors import InputError, RunError
 from tuner.cli import config as config_command
-from tuner.cli import job as job_options
 from tuner.cli.job import rehearsal_from, resolve_job
 from tuner.cli.main import EXAMPLES, build_app, main
 from tuner.records import save_study
@@ -42,17 +41,29 @@ def tuner(monkeypatch, capsys):
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine(monkeypatch, tmp_path):
     def install(gpus, vllm=True):
-        monkeypatch.setattr(job_options, "count_gpus", lambda: gpus)
-        monkeypatch.setattr(job_options, "find_spec", lambda name: vllm)
+        nvml.install_node(monkeypatch, tmp_path, gpus)
+        monkeypatch.setattr("trainer.rollout.settings.find_spec", lambda name: vllm)
 
     return install
 
 
-def test_hydras_config_flags_are_refused_with_what_to_do(tuner):
-    status, _, message = tuner("config", "--config-name=ppo_trainer.yaml", "data.train_batch_size=8")
-    assert status == 2 and "--config-name" in message and "first argument" in message
+def test_hydras_flags_may_stand_anywhere_among_the_arguments(tuner, tmp_path):
+    (tmp_path / "mine.yaml").write_text("defaults: [ppo_trainer, _self_]\ntrainer: {seed: 7, save_freq: 1}")
+    status, out, _ = tuner(
+        "config", f"-cp={tmp_path}", "trainer.save_freq=2", "--config-name", "mine", "--gpus", 4
+    )
+    settings = yaml.safe_load(out)["trainer"]
+    assert (status, settings["seed"], settings["save_freq"], settings["n_gpus_per_node"]) == (0, 7, 2, 4)
+
+
+def test_every_command_states_its_nodes_and_gpus(tuner):
+    for command in (["config"], ["plan", "--gpu-memory", 79]):
+        _, _, err = tuner(*command, "--gpus", 16)
+        assert "1 node of 16 GPUs" in err and "--gpus 8 trainer.nnodes=2" in err
+    _, _, err = tuner("config", "--gpus", 8, "trainer.nnodes=2")
+    assert "2 nodes of 8 GPUs." in err and "trainer.nnodes=" not in err
 
 
 def test_the_public_commands_and_flags():
@@ -66,7 +77,7 @@ def test_the_public_commands_and_flags():
         "train": JOB | MEASURING | {"--lengths"},
         "plan": JOB | {"--gpu-memory", "--json"},
         "config": JOB,
-        "export": {"--format"},
+        "export": {"--format", "--changed-only"},
         "report": set(),
     }
 
@@ -105,8 +116,9 @@ def test_config_in_a_real_process_opens_nothing_and_imports_nothing_heavy(tmp_pa
         ("config --device tpu", "--device"),
         ("config --config-name ppo", "--config-name"),
         ("train --gpu-memory nan", "--gpu-memory"),
-        ("train --gpus 4096", "(?s)--emulate.*tuner plan"),
+        ("train --gpus 64", "(?s)--emulate.*tuner plan"),
         ("export nowhere", "not a study"),
+        ("export nowhere --changed-only --format yaml", "--format verl"),
     ],
 )
 def test_bad_input_exits_2(tuner, args, words):
@@ -143,6 +155,13 @@ def test_a_gpu_without_vllm_says_which_engine_runs(machine, capsys, vllm, engine
     machine(gpus=2, vllm=vllm)
     assert resolve_job([], None, None, None).config.actor_rollout_ref.rollout.name == engine
     assert ("gpu_memory_utilization is not being tuned" in capsys.readouterr().err) != vllm
+
+
+def test_an_engine_argument_from_an_unset_variable_is_refused_before_any_rank_starts(machine, monkeypatch):
+    machine(gpus=1)
+    monkeypatch.delenv("HUB_TOKEN", raising=False)
+    with pytest.raises(InputError, match="HUB_TOKEN"):
+        resolve_job(["+rollout.engine_kwargs.vllm.hf_token=${oc.env:HUB_TOKEN}"], None, None, None)
 
 
 def test_forced_lengths(tmp_path):
@@ -185,6 +204,16 @@ def test_export_for_verl_survives_a_real_shell(tuner, tmp_path):
     assert share not in stated
     for key in [key for key in study.space.values if key not in err]:
         assert key in stated and config.value(key) == study.best_config.value(key)
+
+
+def test_changed_only_implies_verl_and_prints_nothing_for_a_study_that_keeps_the_job(tuner, tmp_path):
+    save_study(tmp_path, report_studies.finished())
+    status, out, _ = tuner("export", tmp_path, "--changed-only")
+    assert status == 0 and f"{report_studies.ENGINE}=0.8" in out.split() and "model.path" not in out
+    assert tuner("export", tmp_path, "--changed-only", "--format", "verl")[1] == out
+    save_study(tmp_path, report_studies.finished("keep"))
+    status, out, err = tuner("export", tmp_path, "--changed-only")
+    assert (status, out) == (0, "") and "Keep your script" in err
 
 
 @pytest.mark.parametrize(

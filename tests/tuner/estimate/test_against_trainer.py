@@ -12,7 +12,8 @@ import pytest
 
 from trainer.config.load import load_job
 from trainer.config.roles import roles
-from trainer.models.shape import load_shape, presets
+from trainer.pretrained.model_config import load_shape
+from trainer.specs.presets import presets
 from trainer.units import GIB
 from tuner.estimate.layout import Layout
 from tuner.estimate.memory import MemoryModel

@@ -1,11 +1,11 @@
-"""What cannot be measured without a card: residency, the engine, the host, corrections and advice."""
+"""What cannot be measured without a GPU: residency, the engine, the host, corrections and advice."""
 
 import pytest
 
 from trainer.config.load import load_job
 from trainer.config.roles import phases, roles
 from trainer.config.rules import problems
-from trainer.models.shape import load_shape
+from trainer.pretrained.model_config import load_shape
 from trainer.units import GIB
 from tuner.estimate.advice import cheapest_fix
 from tuner.estimate.memory import MemoryModel
@@ -16,9 +16,9 @@ LIMIT, SHARE = f"{ACTOR}.ppo_max_token_len_per_gpu", f"{ROLLOUT}.gpu_memory_util
 ACTOR_SHARD = 4 * 7_615_616_512 / 8 / GIB  # Qwen2-7B's published parameter count, in fp32 over 8 GPUs
 
 
-def job(*overrides, model="qwen2-7b", gpus=8, card=79.0, device=None):
+def job(*overrides, model="qwen2-7b", gpus=8, gpu=79.0, device=None):
     config = load_job(None, overrides, model=model, gpus=gpus, device=device).config
-    return MemoryModel({name: load_shape(role.model) for name, role in roles(config).items()}, card), config
+    return MemoryModel({name: load_shape(role.model) for name, role in roles(config).items()}, gpu), config
 
 
 def needs(model, config):
@@ -35,14 +35,14 @@ def only(gib, absent, config):
     return pytest.approx({name: 0 if name in absent else gib for name in phases(config)}, abs=1e-6)
 
 
-def test_parked_weights_leave_every_phase_but_their_own_and_those_that_fetch_them():
-    parked, config = {f"{FSDP}.param_offload": True}, job()[1]
+def test_offloaded_weights_leave_every_phase_but_their_own_and_those_that_fetch_them():
+    offloaded, config = {f"{FSDP}.param_offload": True}, job()[1]
     own = {"update_weights", "old_log_prob", "update_actor"}
-    assert savings(parked, "trainer.offload_prefetch=false") == only(ACTOR_SHARD, own, config)
-    assert savings(parked) == only(ACTOR_SHARD, own | {"update_critic"}, config)
+    assert savings(offloaded, "trainer.offload_prefetch=false") == only(ACTOR_SHARD, own, config)
+    assert savings(offloaded) == only(ACTOR_SHARD, own | {"update_critic"}, config)
 
 
-def test_a_model_that_runs_next_is_not_parked_in_between():
+def test_a_model_that_runs_next_is_not_offloaded_in_between():
     grpo = (
         "algorithm.adv_estimator=grpo",
         "algorithm.use_kl_in_reward=false",
@@ -52,14 +52,16 @@ def test_a_model_that_runs_next_is_not_parked_in_between():
     assert [name for name, gib in saved.items() if gib > 1e-6] == ["gen"]
 
 
-def test_parked_optimizer_state_is_back_for_its_update_alone():
+def test_offloaded_optimizer_state_is_back_for_its_update_alone():
     assert savings({f"{FSDP}.optimizer_offload": True}) == only(2 * ACTOR_SHARD, {"update_actor"}, job()[1])
 
 
-def test_the_offload_policy_also_takes_the_gradients_unless_replicas_must_meet():
+def test_the_offload_policy_takes_the_gradients_only_if_they_add_up_on_the_host():
     policy = {f"{FSDP}.offload_policy": True}
+    assert savings(policy)["update_actor"] == pytest.approx(3 * ACTOR_SHARD)
+    policy[f"{FSDP}.accumulate_on_host"] = True
     assert savings(policy)["update_actor"] == pytest.approx(4 * ACTOR_SHARD)
-    assert savings(policy, f"{FSDP}.fsdp_size=4")["update_actor"] == pytest.approx(2 * 3 * ACTOR_SHARD)
+    assert savings(policy, f"{FSDP}.fsdp_size=4")["update_actor"] == pytest.approx(2 * 4 * ACTOR_SHARD)
 
 
 def test_offloaded_activations_move_to_the_host_in_powers_of_two():
@@ -70,7 +72,7 @@ def test_offloaded_activations_move_to_the_host_in_powers_of_two():
     assert model.host_gib(offloaded) - model.host_gib(config) == pytest.approx(8 * 27 * 128 / 1024)
 
 
-def test_parking_pins_exact_sizes_and_the_offload_policy_rounds_up():
+def test_offload_pins_exact_sizes_and_the_offload_policy_rounds_up():
     model, config = job()
 
     def more(*keys):
@@ -145,13 +147,13 @@ def test_an_error_in_the_engine_stays_with_the_engine():
         ((f"{SHARE}=0.1",), {}, {SHARE}),
         ((f"{MODEL}.enable_gradient_checkpointing=false",), {}, {LIMIT}),
         (("actor.ppo_micro_batch_size_per_gpu=32", f"{MODEL}.gradient_checkpointing_share=0"), {}, None),
-        ((), {"gpus": 4, "card": 40.0}, None),
+        ((), {"gpus": 4, "gpu": 40.0}, None),
         (("data.max_response_length=64000",), {"model": "qwen2.5-32b"}, None),
     ],
 )
 def test_the_fix_fits_and_has_nothing_to_spare(overrides, options, keys):
     model, config = job(*overrides, **options)
-    usable = 0.95 * model.card_gib
+    usable = 0.95 * model.gpu_gib
 
     def fits(changes):
         changed = config.with_values(changes)
@@ -165,7 +167,22 @@ def test_the_fix_fits_and_has_nothing_to_spare(overrides, options, keys):
     assert not any(key.endswith("offload_policy") for key in fix)
 
 
-def test_there_is_no_fix_for_a_card_or_a_host_that_is_too_small():
-    assert cheapest_fix(*job(gpus=1, card=8.0), 7.6) is None
-    model, config = job(gpus=4, card=40.0)
+def test_there_is_no_fix_for_a_gpu_or_a_host_that_is_too_small():
+    assert cheapest_fix(*job(gpus=1, gpu=8.0), 7.6) is None
+    model, config = job(gpus=4, gpu=40.0)
     assert cheapest_fix(model, config, 38.0, host_gib=32.0) is None
+
+
+@pytest.mark.parametrize(
+    "sampling", ["rollout.temperature=1", "rollout.temperature=0.7", "rollout.top_p=0.9"]
+)
+@pytest.mark.parametrize("batch", [64, 8192])
+def test_more_sequences_at_once_never_lower_the_estimate_for_generation(sampling, batch):
+    needs, caches = [], []
+    for sequences in (16, 256, 1024, 2048):
+        keys = [f"rollout.max_num_seqs={sequences}", f"data.train_batch_size={batch}", sampling]
+        model, config = job(*keys)
+        needs.append(round(model.phases(config)["gen"].need_gib, 6))
+        caches.append(model.kv_tokens(config))
+    assert needs == sorted(needs)
+    assert caches == sorted(set(caches), reverse=True)

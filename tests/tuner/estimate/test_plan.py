@@ -9,14 +9,14 @@ import pytest
 from tests.support import report_studies
 from trainer.config.roles import roles
 from trainer.errors import InputError
-from trainer.models.shape import load_shape
+from trainer.pretrained.model_config import load_shape
 from tuner.cli import plan
 from tuner.estimate.memory import MemoryModel
-from tuner.hardware import HOST_LIMIT_VARIABLE, Card
+from tuner.hardware import HOST_LIMIT_VARIABLE, GpuInfo
 from tuner.records import save_study
 
 ROOT = Path(__file__).parents[3]
-PARKED = ["actor.fsdp_config.optimizer_offload=true"]
+OFFLOADED = ["actor.fsdp_config.optimizer_offload=true"]
 
 
 def python(*arguments):
@@ -35,7 +35,7 @@ def planned(capsys):
     return run
 
 
-def test_with_no_gpu_it_states_the_card_that_it_assumes_and_imports_no_torch():
+def test_with_no_gpu_it_states_the_gpu_that_it_assumes_and_imports_no_torch():
     done = python("-X", "importtime", "-m", "tuner", "plan", "--model", "qwen2-7b", "--gpus", "1", "--json")
     answer = json.loads(done.stdout)
     assert answer["fits"] is False
@@ -62,13 +62,13 @@ def test_the_parts_add_up(planned):
 
 def test_the_host_is_judged_only_for_this_machine(planned, monkeypatch):
     monkeypatch.setattr(
-        plan, "visible_cards", lambda: [Card("Big", "a", 140.0, 0), Card("Small", "b", 79.0, 0)]
+        plan, "list_gpus", lambda: [GpuInfo("Big", "a", 140.0, 0), GpuInfo("Small", "b", 79.0, 0)]
     )
     monkeypatch.setenv(HOST_LIMIT_VARIABLE, "1")
-    here = planned(*PARKED)
+    here = planned(*OFFLOADED)
     assert (here["fits"], here["card_origin"], here["fix"]) == (False, "Small", None)
     assert "host memory" in here["obstacles"][0]
-    elsewhere = planned(*PARKED, gpu_memory=79.0)
+    elsewhere = planned(*OFFLOADED, gpu_memory=79.0)
     assert (elsewhere["fits"], elsewhere["host_gib"]) == (True, here["host_gib"])
 
 

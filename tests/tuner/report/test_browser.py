@@ -1,5 +1,8 @@
 """The page in real Chromium, with no network."""
 
+import shlex
+from pathlib import Path
+
 import pytest
 import yaml
 from playwright.sync_api import sync_playwright
@@ -7,12 +10,13 @@ from playwright.sync_api import sync_playwright
 from tests.support import report_studies as made
 from tests.support.programs import program
 from trainer.config.load import load_job
-from tuner.records import save_study
+from tuner.records import JobSource, load_study, save_study
 from tuner.report.page import write_report
 
 pytestmark = pytest.mark.slow
 
 LAPTOP, PHONE = {"width": 1280, "height": 720}, {"width": 375, "height": 667}
+WITH_OOM = Path(__file__).parents[3] / "reports/published/ppo-7b-40g"
 DRAWN = "body[data-drawn=true]"
 
 
@@ -63,6 +67,7 @@ def test_the_answers_are_on_the_first_screen_and_every_plot_is_drawn(show, state
 
 def test_the_buttons_copy_what_the_loader_reads_as_the_tuned_knobs(show, tmp_path):
     study = made.finished()
+    study.source = JobSource()
     page, copied = show(study), {}
     for name in ("yaml", "overrides"):
         page.click(f"[data-copy={name}]")
@@ -70,7 +75,7 @@ def test_the_buttons_copy_what_the_loader_reads_as_the_tuned_knobs(show, tmp_pat
         copied[name] = page.evaluate("navigator.clipboard.readText()")
     assert yaml.safe_load(copied["yaml"])["critic"] == {"ppo_max_token_len_per_gpu": 32768}
     (tmp_path / "copied.yaml").write_text(copied["yaml"])
-    for job in (load_job(tmp_path / "copied.yaml", []), load_job(None, copied["overrides"].split())):
+    for job in (load_job(tmp_path / "copied.yaml", []), load_job(None, shlex.split(copied["overrides"]))):
         assert {key: job.config.value(key) for key in study.result.changed} == study.result.changed
 
 
@@ -94,6 +99,55 @@ def test_plots_follow_the_theme_and_folded_ones_draw_on_opening(show):
     assert (
         page.locator("#time .card").evaluate("c => getComputedStyle(c).backgroundColor") == "rgb(23, 27, 35)"
     )
+
+
+def test_the_trial_table_fits_a_desktop_and_keeps_its_first_column_on_a_phone(show):
+    page = show(load_study(WITH_OOM))
+    table, raw = page.locator("#trials .scroll"), page.locator("#trials pre", has_text="79.18 GiB")
+    assert not raw.is_visible()
+    page.click("#trials summary:has-text('limit of 40.0')")
+    assert raw.is_visible()
+    assert table.evaluate("table => table.scrollWidth - table.clientWidth") == 0
+    page.set_viewport_size(PHONE)
+    answers = page.locator(".answers").bounding_box()
+    assert answers["y"] + answers["height"] < PHONE["height"]
+    assert table.evaluate("table => { table.scrollLeft = 400; return table.scrollLeft }") == 400
+    assert table.locator("td").first.bounding_box()["x"] == table.bounding_box()["x"]
+
+
+#: What a print would hold. It runs straight after the page's own handler, since printing does not wait.
+PRINTED = """() => {
+  const all = (selector) => [...document.querySelectorAll(selector)];
+  dispatchEvent(new Event("beforeprint"));
+  const drawings = all(".plot").map((plot) => plot.querySelector(".main-svg:has(.trace)"));
+  return {
+    folded: all("details:not([open])").length,
+    backgrounds: [...new Set(drawings.map((svg) => svg?.style.background))],
+    widths: [...new Set(drawings.map((svg) => svg?.getAttribute("width")))],
+  };
+}"""
+CROPPED = """all => all.filter((part) => part.scrollWidth > part.clientWidth).map((part) => part.className)"""
+
+
+def test_paper_holds_every_figure_in_light_colours_and_the_screen_is_restored(show):
+    page = show(made.finished())
+    page.emulate_media(color_scheme="dark")
+    dark = "#time .main-svg[style*='rgb(23, 27, 35)']"
+    page.wait_for_selector(dark)
+    folded = page.locator("details:not([open])").count()
+    assert page.evaluate(PRINTED) == {
+        "folded": 0,
+        "backgrounds": ["rgb(255, 255, 255)"],
+        "widths": ["660", "310"],
+    }
+    page.emulate_media(media="print")
+    for width in (703, 725):  # A4 and Letter, inside their margins
+        page.set_viewport_size({"width": width, "height": 1000})
+        assert page.locator("html, .card, .scroll").evaluate_all(CROPPED) == []
+    page.emulate_media(media="screen")
+    page.evaluate("dispatchEvent(new Event('afterprint'))")
+    page.wait_for_selector(dark)
+    assert page.locator("details:not([open])").count() == folded > 0
 
 
 def test_users_text_stays_text(show):

@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import plotly.graph_objects as go
@@ -9,7 +10,8 @@ import pytest
 
 from benchmarks.reference import table
 from tests.support import report_studies as made
-from trainer.config.roles import BATCHING_KEYS
+from trainer.specs.algorithms import ESTIMATORS
+from trainer.specs.phases import BATCHING_KEYS
 from tuner.records import load_study, save_study
 from tuner.report import series
 from tuner.report.answers import answers, headline
@@ -37,7 +39,7 @@ def savings(study):
         (
             "no_baseline",
             "Change 5 settings to make the job run",
-            ["5 settings", "35.0 s a step", "3 whole steps", "7.30 GiB spare"],
+            ["5 settings", "35.0 s per step", "3 whole steps", "7.30 GiB spare"],
         ),
         (
             "baseline_unsafe",
@@ -175,6 +177,11 @@ def test_every_figure_is_valid_plotly_and_its_script_is_there_once():
     assert page.count("* plotly.js v") == 1
 
 
+def test_the_page_names_the_algorithm_as_its_estimator_does(monkeypatch):
+    monkeypatch.setitem(ESTIMATORS, "gae", replace(ESTIMATORS["gae"], algorithm="Another"))
+    assert "Another ·" in re.search(r'<p class="job">(.*?)</p>', render(made.finished()), re.DOTALL)[1]
+
+
 def test_the_command_writes_the_page_or_says_that_there_is_no_study(tmp_path):
     command = [sys.executable, "-m", "tuner", "report", tmp_path]
     refused = subprocess.run(command, capture_output=True, text=True)
@@ -188,4 +195,4 @@ def test_the_first_screen_says_when_generation_is_pooled():
     study = made.STATES["faster"]()
     for pooled in (False, True):
         study.result.pooled_generation = pooled
-        assert ("one median" in answers(study, compare(study))[2].detail) == pooled
+        assert ("both use its median time" in answers(study, compare(study))[2].detail) == pooled

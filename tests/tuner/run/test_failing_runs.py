@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.faults import logged_steps, saved_step, start
 from tests.support.models import make_model
+from tests.support.processes import Python
 from tests.support.training import metrics, train, write_job
 
 FAULT = "+reward.custom_reward_function.reward_kwargs.fault"
@@ -46,7 +47,8 @@ def test_a_broken_reward_names_the_row(tiny_job, tmp_path, fault, ranks, words):
 @slow
 def test_a_gradient_that_is_not_finite_is_skipped_and_several_in_a_row_stop_the_run(tiny_job, tmp_path):
     out = tmp_path / "run"
-    output = train(tiny_job, out, f"{FAULT}=huge", "trainer.max_skipped_updates=3", "--gpus", 2, status=1)
+    fault = (f"{FAULT}=huge", "reward.max_concurrent_calls=1")  # it counts its calls in a global
+    output = train(tiny_job, out, *fault, "trainer.max_skipped_updates=3", "--gpus", 2, status=1)
     assert "SKIPPED on all ranks" in output
     assert "trainer.max_skipped_updates" in output.splitlines()[-1]
     assert logged_steps(out) == [1, 2, 3]
@@ -134,9 +136,34 @@ def test_a_real_oom_steps_down_and_resumes_from_the_checkpoint(tmp_path):
     others = max(peak for name, peak in first.items() if re.match("memory_gib/peak/(?!update_actor)", name))
     cap = others + 0.75 * (first["memory_gib/peak/update_actor"] - others)
 
-    output = train(job, out, "--lengths", "max", "--gpu-memory", cap, "trainer.total_training_steps=2")
+    output = train(
+        job, out, "--lengths", "max", "--gpu-memory", cap, "trainer.total_training_steps=2", status=1
+    )
     assert "ran out of memory in update_actor" in output
     assert "did NOT fit" in output
     assert output.count("Resuming after step 1") >= 2
     assert json.loads((out / "step_downs.json").read_text())[0]["after"] == {limit: 1024}
     assert (logged_steps(out), saved_step(out)) == ([1, 2], 2)
+
+
+#: ``python -m trainer``, with an engine whose error quotes the job's key.
+LEAKING_ENGINE = """
+import runpy, sys
+from trainer.step import Step
+
+def gen(step):
+    arguments = step.config.actor_rollout_ref.rollout.engine_kwargs
+    raise ValueError(f"{arguments} was refused; argv {sys.argv[1:]}")
+
+Step.gen = gen
+runpy.run_module("trainer", run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+def test_an_unsupervised_run_masks_secrets_and_hides_its_command_line_from_loggers(tiny_job, tmp_path):
+    secret = "+actor_rollout_ref.rollout.engine_kwargs.vllm.hf_token=hunter2"
+    with Python(["-c", LEAKING_ENGINE, tiny_job, secret], tmp_path / "log", OMP_NUM_THREADS="1") as run:
+        assert run.wait() == 1
+    assert "was refused; argv []" in run.output
+    assert "hunter2" not in run.output

@@ -4,8 +4,10 @@ import ipaddress
 import json
 import os
 import resource
+import shlex
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,10 @@ from tests.support.faults import family, logged_steps, ranks, saved_step, start
 from tests.support.processes import Python, alive, wait_until
 from tests.support.training import metrics, train
 from trainer.checkpoint.folder import FORMAT_VERSION, read_manifest
-from trainer.errors import InputError
+from trainer.config.load import load_job
+from trainer.config.rehearsal import Rehearsal
+from trainer.errors import InputError, RunError
+from tuner.run import supervisor
 
 SAMPLE = Path(__file__).with_name("sample_run")
 TWO_RANKS = ("--gpus", "2")
@@ -64,14 +69,15 @@ def test_a_run_broken_in_every_way_ends_bit_for_bit_where_an_unbroken_one_does(t
     def again():
         return start(tiny_job, broken, *TWO_RANKS, TMPDIR=str(scratch))
 
-    with start(tiny_job, whole, *TWO_RANKS) as unbroken, again() as run:  # two jobs side by side
+    # Two jobs run side by side. The unbroken one has new interpreters, each with its own hash seed.
+    with start(tiny_job, whole, *TWO_RANKS, fresh=True) as unbroken, again() as run:
         run.until(lambda: logged_steps(broken))
         sockets = [
             each for member in family(run) for each in member.net_connections() if each.status == "LISTEN"
         ]
         for member in (run, *family(run)):  # as a scheduler does
             member.terminate()
-        assert run.wait() == 1
+        assert run.wait() == 75
         assert unbroken.wait() == 0, unbroken.output
     assert sockets
     assert all(ipaddress.ip_address(each.laddr.ip).is_loopback for each in sockets)
@@ -164,3 +170,59 @@ def test_a_checkpoint_of_a_newer_version_is_refused(tmp_path):
     (tmp_path / "checkpoint.json").write_text(json.dumps(fields | {"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(InputError, match=f"format version {FORMAT_VERSION + 1}.*Upgrade"):
         read_manifest(tmp_path)
+
+
+@pytest.mark.slow
+def test_fixing_the_reward_function_that_stopped_a_run_leads_back_to_its_last_step(tiny_job, tmp_path):
+    out, reward = tmp_path / "my run", tmp_path / "reward.py"
+    good = "def compute_score(solution_str, extra_info, **_):\n    return len(solution_str) % 3\n"
+    # Unshuffled, row 10 belongs to step 2, and only one of the ranks scores it.
+    reward.write_text(good.replace("return", "assert extra_info['index'] != 9\n    return"))
+    job = (f"reward.custom_reward_function.path={reward}", "data.shuffle=false", "trainer.save_freq=-1")
+    job += ("trainer.total_training_steps=3",)
+    stopped = train(tiny_job, out, *job, *TWO_RANKS, status=1)
+    assert "The run failed in reward" in stopped.splitlines()[-1]
+    assert saved_step(out) == 1
+
+    reward.write_text(good)
+    [arguments] = [line for line in stopped.splitlines() if "resume_from_path" in line]
+    refused = train(tiny_job, out, *job, status=2)
+    assert "reward.custom_reward_function.content" in refused and arguments in refused
+    assert "Resuming after step 1" in train(tiny_job, out, *job, *shlex.split(arguments))
+    assert logged_steps(out) == [1, 2, 3]
+    assert [path.name for path in out.glob("global_step_*")] == ["global_step_3"]
+
+
+#: A rank of two. Rank 0's disk refuses one recovery checkpoint's model, and then rank 1 alone fails.
+UNEVEN_FAULTS = """
+import os, runpy
+from trainer.runtime.process import prepare_process
+prepare_process()
+from trainer.checkpoint import pretrained
+from trainer.step import Step
+
+def save_file(tensors, file, metadata, real=pretrained.save_file):
+    if "global_step_2" in str(file):
+        raise OSError(122, "Disk quota exceeded")
+    real(tensors, file, metadata)
+
+def gen(step, real=Step.gen):
+    assert (step.number, os.environ["RANK"]) != (3, "1"), "the engine broke"
+    real(step)
+
+pretrained.FILE_BYTES, pretrained.save_file, Step.gen = 1, save_file, gen
+runpy.run_module("trainer", run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+def test_faults_on_one_rank_leave_no_peer_stuck(tiny_job, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    values = [f"default_local_dir={tmp_path}", "save_freq=-1", "recovery_save_minutes=1e-9"]
+    config = load_job(tiny_job, [f"trainer.{value}" for value in values], gpus=2).config
+    with pytest.raises(RunError, match="failed in gen: rank 1: AssertionError: the engine broke"):
+        supervisor.train(config, Rehearsal(), [sys.executable, "-c", UNEVEN_FAULTS])
+    output = capsys.readouterr().err
+    assert "Disk quota exceeded" in output
+    assert f"last checkpoint is {tmp_path}/global_step_1" in output
+    assert [path.name for path in tmp_path.glob("global_step_*")] == ["global_step_1"]

@@ -41,12 +41,12 @@ def run_with_one_safe(folder, knobs, phase, trials, status="oom"):
     return search(folder, space, pool, trials)
 
 
-def evidence_of(study):
+def observations_of(study):
     space = make_space("grpo-7b", space="quick")
     model = MemoryModel(space.ranges.shapes, study.hardware.card_gib)
     proposer = Proposer(space, model, Lengths.maximum(space.job), limits_of(study), seed=0)
     proposer.recall(study)
-    return proposer.evidence
+    return proposer.observations
 
 
 def with_another_engine(knobs):
@@ -65,14 +65,14 @@ def test_backing_off_does_not_call_the_users_settings_unsafe(tmp_path):
     assert [check.status for check in study.checks] == ["oom"] * 5 + ["ok"]
     assert (study.result.verdict, study.result.best.trial) == ("keep", 0)
     own, *_, leaner = study.trials
-    evidence = evidence_of(study.model_copy(update={"checks": study.checks[:-1]}))
-    assert evidence.need("update_actor", leaner.knobs) < evidence.need("update_actor", own.knobs)
+    observations = observations_of(study.model_copy(update={"checks": study.checks[:-1]}))
+    assert observations.need("update_actor", leaner.knobs) < observations.need("update_actor", own.knobs)
     failed = study.checks[-2]
-    evidence.learn_failure(
+    observations.learn_failure(
         study.trials[failed.trial].knobs, failed.model_copy(update={"trial": leaner.number})
     )
-    assert evidence.known("update_actor", own.knobs)
-    assert evidence.known("update_actor", with_another_engine(own.knobs))
+    assert observations.known("update_actor", own.knobs)
+    assert observations.known("update_actor", with_another_engine(own.knobs))
 
 
 def test_a_config_that_passed_outlasts_later_failures_of_hungrier_ones(tmp_path):
@@ -80,13 +80,13 @@ def test_a_config_that_passed_outlasts_later_failures_of_hungrier_ones(tmp_path)
     study, _ = run(tmp_path, limits)
     *_, failed, passed = study.checks
     assert (failed.failed_phase, passed.status) == ("update_actor", "ok")
-    evidence = evidence_of(study)
+    observations = observations_of(study)
     for _ in range(3):
-        evidence.learn_check(study.trials[failed.trial].knobs, failed)
+        observations.learn_check(study.trials[failed.trial].knobs, failed)
     knobs = study.trials[passed.trial].knobs
-    assert evidence.known("update_actor", knobs)
-    assert evidence.known("update_actor", with_another_engine(knobs))
-    assert not evidence.roomy("update_actor", knobs)
+    assert observations.known("update_actor", knobs)
+    assert observations.known("update_actor", with_another_engine(knobs))
+    assert not observations.roomy("update_actor", knobs)
 
 
 def test_extending_a_study_does_not_back_off_further(tmp_path):
@@ -95,10 +95,10 @@ def test_extending_a_study_does_not_back_off_further(tmp_path):
     assert last.number not in {check.trial for check in first.checks}
     extended, _ = run(tmp_path, TIGHT, len(first.trials) + 6)
     assert (extended.state, extended.result.verdict) == ("finished", "keep")
-    evidence = evidence_of(extended)
-    needs = [evidence.need("update_actor", trial.knobs) for trial in extended.trials]
+    observations = observations_of(extended)
+    needs = [observations.need("update_actor", trial.knobs) for trial in extended.trials]
     assert min(needs) < needs[last.number]
-    assert evidence.known("update_actor", last.knobs)
+    assert observations.known("update_actor", last.knobs)
 
 
 def test_a_search_that_runs_out_of_checks_goes_on_with_the_same_command(tmp_path):
@@ -175,4 +175,4 @@ def test_nothing_fits_names_the_failure_of_a_config_that_had_passed_its_check(tm
     run_with_failing_finals(tmp_path, 1, own_check_fails=True)
     study = run_with_failing_finals(tmp_path, 2)
     assert (study.state, study.checks[-1].status) == ("nothing_fits", "ok")
-    assert "in the finals: oom in update_actor. Full." in study.message
+    assert "in the confirmation runs: oom in update_actor. Full." in study.message

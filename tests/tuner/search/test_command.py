@@ -26,6 +26,8 @@ actor_rollout_ref.actor: {{ppo_mini_batch_size: 8, ppo_micro_batch_size_per_gpu:
 algorithm.use_kl_in_reward: true
 reward.custom_reward_function.path: {inputs}/reward.py
 trainer: {{total_training_steps: 2, default_local_dir: run}}
+trainer.rollout_data_dir: run/rollouts
+trainer.validation_data_dir: run/validation
 """
 REWARD = "def compute_score(solution_str, **_):\n    return len(solution_str) / 12\n"
 
@@ -76,6 +78,7 @@ def test_two_ranks_search_a_users_own_job_and_its_best_yaml_trains(job, tmp_path
     steps = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
     assert [step["training/global_step"] for step in steps] == [1, 2]
     assert not any(step.get("rehearsal") for step in steps)
+    assert (tmp_path / "run/rollouts/2.jsonl").exists() and (tmp_path / "run/validation/2.jsonl").exists()
 
 
 def test_a_search_survives_sigkill_and_sigterm_and_refuses_intruders(job, tmp_path):
@@ -119,18 +122,18 @@ def test_a_worker_killed_under_the_users_own_settings_does_not_end_the_search(jo
 
 @contextmanager
 def slow_to_stop(job, folder):
-    """A search whose workers take until the block's end to go, as those that hold a full card may."""
+    """A search whose workers take until the block's end to go, as those that hold a full GPU may."""
     command = ["search", job, "--device", "cpu", "--weights", "random", "--out", "study", "--trials", 99]
     search = tuner(folder, *command)
     try:
         search.until(lambda: rows(folder / "study"))
         members = family(search)
-        [keeper] = [member for member in members if any("keeper.py" in word for word in member.cmdline())]
-        keeper.suspend()
+        [reaper] = [member for member in members if any("reaper.py" in word for word in member.cmdline())]
+        reaper.suspend()
         try:
             yield search
         finally:
-            keeper.resume()
+            reaper.resume()
         search.wait(60)
     finally:
         search.kill()

@@ -17,6 +17,7 @@ from trainer.config.load import load_job
 from trainer.errors import InputError, RunError
 from tuner.records import load_study, save_study
 from tuner.search.folder import open_folder
+from tuner.space.definition import load_definition
 
 SAMPLE = Path(__file__).with_name("sample_study")
 
@@ -86,11 +87,13 @@ def test_checks_and_repeats_survive_an_interruption(finished, tmp_path):
     ("overrides", "flags", "words"),
     [
         (["data.max_response_length=900"], {}, "data.max_response_length: 1024 there, 900 now"),
+        (["actor.entropy_coeff=0.01"], {}, "entropy_coeff: 0.0 there, 0.01 now"),
+        (["+rollout.engine_kwargs.vllm.block_size=32"], {}, "block_size: none there, 32 now"),
         ([], {"space": "default"}, "the space's actor_rollout_ref.actor.use_dynamic_bsz: none there"),
         ([], {"card_gib": 40.0}, "79.0 there, 40.0 now"),
     ],
 )
-def test_another_job_space_or_card_is_refused_with_the_difference(folder, overrides, flags, words):
+def test_another_job_space_or_gpu_is_refused_with_the_difference(folder, overrides, flags, words):
     before = load_study(folder)
     with pytest.raises(InputError) as refusal:
         run(folder, *overrides, **flags)
@@ -98,16 +101,17 @@ def test_another_job_space_or_card_is_refused_with_the_difference(folder, overri
     assert load_study(folder) == before
 
 
-def test_a_study_that_does_not_record_its_inputs_resumes(folder):
-    summary = json.loads((folder / "summary.json").read_text())
-    assert summary.pop("inputs")
-    (folder / "summary.json").write_text(json.dumps(summary))
-    assert len(run(folder, trials=4)[0].trials) == 4
+def test_a_study_that_was_checked_with_greedy_validation_does_not_resume_with_sampling(tmp_path):
+    greedy = "rollout.val_kwargs.temperature=0.6", "rollout.val_kwargs.do_sample=false"
+    first, _ = run(tmp_path, *greedy)
+    with pytest.raises(InputError, match=r"val_kwargs\.do_sample"):
+        run(tmp_path, greedy[0])
+    assert run(tmp_path, *greedy)[0].trials == first.trials
 
 
 def test_a_second_writer_is_refused(folder):
     with (
-        open_folder(folder, load_study(folder), lambda: 0.0),
+        open_folder(folder, load_study(folder), load_definition("quick"), lambda: 0.0),
         pytest.raises(InputError, match="Another search"),
     ):
         run(folder)
@@ -195,7 +199,7 @@ def leaves(value, path=()):
 def test_the_sample_study_resumes_with_all_that_it_stored(tmp_path):
     copy = shutil.copytree(SAMPLE, tmp_path / "sample")
     new = load_study(SAMPLE).model_copy(update={"trials": [], "checks": [], "finals": [], "result": None})
-    with open_folder(copy, new, lambda: 0.0) as opened:
+    with open_folder(copy, new, load_definition("default"), lambda: 0.0) as opened:
         assert opened.load_lengths().tokens == new.method.tokens
     tables = (csv.DictReader((each / "trials.csv").read_text().splitlines()) for each in (SAMPLE, copy))
     stored, saved = (leaves(list(table)) for table in tables)
@@ -216,3 +220,34 @@ def test_a_newer_or_damaged_study_is_refused(folder):
     (folder / "summary.json").write_text(json.dumps(summary | {"hardware": 3}))
     with pytest.raises(InputError, match="damaged at hardware"):
         load_study(folder)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "trainer.experiment_name=second",
+        "trainer.save_freq=5",
+        "actor.optim.lr=3e-6",
+        "actor.kl_loss_coef=0.5",
+        "trainer.total_training_steps=7",
+        "critic.ppo_epochs=2",  # the job has no critic
+    ],
+)
+def test_a_key_that_changes_no_time_or_memory_resumes_and_reaches_best_yaml(folder, override):
+    before = load_study(folder)
+    study, pool = run(folder, override)
+    job = make_space("grpo-7b", override).job
+    assert (pool.requests, study.result, load_study(folder).job) == ([], before.result, job)
+    assert load_job(folder / "best.yaml", []).config == job.with_values(before.result.knobs)
+
+
+def test_paths_are_compared_by_where_they_lead(tmp_path):
+    def paths(prefix):
+        return f"data.val_files={prefix}val.parquet", f"reward.custom_reward_function.path={prefix}reward.py"
+
+    run(tmp_path, *paths(""), trials=1)
+    for prefix in ("./", f"{Path.cwd()}/"):
+        assert run(tmp_path, *paths(prefix), trials=1)[1].requests == []
+        assert load_job(tmp_path / "best.yaml", []).config.data.val_files == (f"{prefix}val.parquet",)
+    with pytest.raises(InputError, match=r"other/reward\.py now"):
+        run(tmp_path, *paths("other/"))

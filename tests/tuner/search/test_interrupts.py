@@ -5,8 +5,8 @@ import pytest
 
 from tests.support.simulated_pool import SimulatedPool, make_space
 from trainer.config.rehearsal import Rehearsal
-from tuner.search.bench import Bench
 from tuner.search.interrupts import Interrupts
+from tuner.search.runner import TrialRunner
 
 
 def test_a_request_waits_until_it_is_allowed():
@@ -23,5 +23,7 @@ def test_an_interrupt_that_was_swallowed_still_stops_the_next_request(tmp_path):
         with suppress(KeyboardInterrupt):  # as Python does in a finalizer
             signal.raise_signal(signal.SIGTERM)
         with pytest.raises(KeyboardInterrupt):
-            Bench(pool, tmp_path, Rehearsal(), pool.clock, interrupts.check).run("trial", space.job, "log")
+            TrialRunner(pool, tmp_path, Rehearsal(), pool.clock, interrupts.check).run(
+                "trial", space.job, "log"
+            )
     assert pool.requests == []

@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.reference import Reference, Run, column
+from benchmarks.reference import Reference, ReferenceRun, column
 from tests.support.simulated_pool import SimulatedPool, make_space, search
 from trainer.config.load import dump_config
 from tuner.records import load_study
 
 JOB = Path(__file__).parents[3] / "benchmarks/jobs/ppo-7b-40g.yaml"
-CARD = "Simulated GPU"
+GPU = "Simulated GPU"
 SPACE = make_space("ppo-7b-40g")
 
 
@@ -25,9 +25,9 @@ def folder(searched, tmp_path):
     return shutil.copytree(searched, tmp_path / "study")
 
 
-def baselines(folder, gib, card=CARD, **options):
+def baselines(folder, gib, gpu=GPU, **options):
     pool = SimulatedPool(SPACE, card_gib=gib, **options)
-    run = Run(JOB, folder, card, gib, pool)
+    run = ReferenceRun(JOB, folder, gpu, gib, pool)
     run.baselines()
     run.save()
     return run, pool
@@ -39,7 +39,7 @@ def test_a_baseline_that_does_not_fit_gets_the_least_offload_that_runs(folder):
     *running, failed = run.figures.offloaded
     assert running and run.figures.offloaded[failed].status == "oom"
     cells = dict(column(load_study(folder), run.figures))
-    assert cells["÷ hand-tuned"].endswith(f"(with {failed + 1} offloads)")
+    assert cells["Speed-up over hand-tuned"].endswith(f"(with {failed + 1} offloads)")
     assert cells["The same with hand-tuned settings"].startswith("runs, and needs")
     assert cells["A step at maximum lengths"].startswith("runs, and needs")
 
@@ -66,12 +66,12 @@ def test_stopped_baselines_keep_what_they_measured(folder):
     assert baselines(folder, 52)[1].requests == []
 
 
-def test_times_from_two_cards_are_never_compared(folder):
+def test_times_from_two_gpus_are_never_compared(folder):
     study = load_study(folder)
-    run, _ = baselines(folder, 52, card="Other GPU")
+    run, _ = baselines(folder, 54, gpu="Other GPU")
     run.figures.best.step_seconds = [run.figures.checklist.step_seconds[0] / 7]
-    assert dict(column(study, run.figures))["÷ checklist"] == "7.00, both on an Other GPU"
-    with pytest.raises(SystemExit, match=f"The search ran on an {CARD}"):
+    assert dict(column(study, run.figures))["Speed-up over the checklist"] == "7.00, both on an Other GPU"
+    with pytest.raises(SystemExit, match=f"The search ran on an {GPU}"):
         run.rehearsal()
     with pytest.raises(SystemExit, match="An earlier baseline ran on an Other GPU"):
-        baselines(folder, 52)
+        baselines(folder, 54)

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[3]
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
     space = make_space("ppo-7b")
-    card = Hardware(
+    gpu = Hardware(
         device="cuda",
         name="Simulated",
         count=1,
@@ -27,7 +27,7 @@ def recorded(tmp_path_factory):
         host_gib=128,
     )
     pool, file = SimulatedPool(space), tmp_path_factory.mktemp("replay") / "table.json"
-    record(Table(job=space.job, hardware=card, shares=[0.1, 0.3, 0.5, 0.9]), file, pool)
+    record(Table(job=space.job, hardware=gpu, shares=[0.1, 0.3, 0.5, 0.9]), file, pool)
     return Table.model_validate_json(file.read_text()), pool
 
 

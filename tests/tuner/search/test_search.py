@@ -7,10 +7,10 @@ from tests.support.simulated_pool import SimulatedPool, make_space, search
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths
 from trainer.errors import InputError
-from tuner.records import FinalRecord, Repeat, load_study
+from tuner.records import ConfirmationRecord, Repeat, load_study
 from tuner.search.budget import parse_duration
-from tuner.search.ending import running_order
 from tuner.search.verdict import Match
+from tuner.search.verification import running_order
 from tuner.space.knobs import KEYS
 from tuner.trials.protocol import Outcome
 
@@ -77,7 +77,7 @@ def test_no_phase_is_measured_twice_and_only_the_check_restarts(default):
     assert pool.starts == 2
 
 
-def test_the_baseline_is_first_and_has_the_whole_card(default):
+def test_the_baseline_is_first_and_has_the_whole_gpu(default):
     _, study, pool = default
     assert (pool.requests[0].config, pool.requests[0].headroom_gib) == (study.job, 0)
     withheld = {request.headroom_gib for request in pool.requests[1:] if request.kind != "steps"}
@@ -318,19 +318,19 @@ def test_a_limit_that_holds_the_whole_pass_is_not_swapped_for_a_size_that_does(t
 
 
 def test_noise_in_generation_does_not_choose_the_layout(tmp_path):
-    parked = KEYS["actor", "optimizer_offload"]
-    (tmp_path / "space.yaml").write_text(f"knobs:\n  {parked}: auto\n")
+    offloaded = KEYS["actor", "optimizer_offload"]
+    (tmp_path / "space.yaml").write_text(f"knobs:\n  {offloaded}: auto\n")
     space = make_space("grpo-7b", space=tmp_path / "space.yaml")
     honest = SimulatedPool(space)
 
     def lucky(request):
         outcome = honest.run(request, None)
-        if request.kind == "trial" and request.config.value(parked):
+        if request.kind == "trial" and request.config.value(offloaded):
             outcome.steps[0]["gen"].seconds *= 0.7
         return outcome
 
     study = search(tmp_path, space, SimulatedPool(space, fault=lucky), trials=2)
-    assert study.trials[1].knobs[parked]
+    assert study.trials[1].knobs[offloaded]
     assert study.trials[1].step_seconds > study.trials[0].step_seconds
 
 
@@ -347,7 +347,7 @@ def test_noise_in_generation_does_not_hide_a_gain_and_the_finals_keep_their_own_
 @pytest.mark.parametrize(("tuned", "won"), [([0.5, 0.1, 0.1], True), ([1.5, 0.8, 0.4], False)])
 def test_one_slow_step_hides_a_small_gain_but_not_a_large_one(tuned, won):
     finals = [
-        FinalRecord(trial=number, repeats=[Repeat(seconds=each, phases={}) for each in seconds])
+        ConfirmationRecord(trial=number, repeats=[Repeat(seconds=each, phases={}) for each in seconds])
         for number, seconds in enumerate([tuned, [1.0, 1.0, 1.0]])
     ]
     assert Match(*finals, pooled=False).won == won
@@ -360,7 +360,7 @@ def test_a_gain_from_a_larger_cache_is_not_pooled_away(tmp_path):
 
 
 def test_a_setting_that_barely_fits_without_the_headroom_is_not_built_on(tmp_path):
-    study, pool = run(tmp_path, "ppo-1.5b", trials=2)
+    study, pool = run(tmp_path, "ppo-1.5b", trials=2, card_gib=81)
     assert 0.98 < pool.needs(study.job)["gen"] / study.hardware.usable_gib < 1
     assert study.result.changed[UTILIZATION] < 0.5
     assert study.result.pooled_generation  # both caches hold the whole batch
@@ -418,7 +418,13 @@ def test_a_crash_and_a_disturbance_are_each_forgiven_once(tmp_path, order):
 
 
 def test_a_config_that_crashes_twice_is_given_up_for_the_next_best(tmp_path):
-    study, _ = run(tmp_path, "ppo-7b", space="default", fault=lambda r: r.config.value(SHARE) < 1 and CRASH)
+    tuned = []
+
+    def crash_the_first_proposal(request):
+        tuned.extend([request.config] if request.config.value(SHARE) < 1 else [])
+        return request.config in tuned[:1] and CRASH
+
+    study, _ = run(tmp_path, "ppo-7b", space="default", fault=crash_the_first_proposal)
     assert [trial.status for trial in study.trials[:3]] == ["ok", "error", "error"]
     assert study.result.verdict == "faster"
 

@@ -6,14 +6,16 @@ from hypothesis import strategies as st
 
 from tests.support.simulated_pool import make_space
 from trainer.config.keys import FIELDS
-from trainer.config.verl import in_verl
+from trainer.config.verl.differences import in_verl
 from trainer.errors import InputError
+from tuner.space.declaration import Requires
 from tuner.space.definition import load_definition, shipped_spaces
-from tuner.space.knobs import COMMUNICATION, KEYS, KNOBS
+from tuner.space.knobs import KEYS, KNOBS
 
 LIMIT, SIZE, DYNAMIC = (KEYS["update_actor", kind] for kind in ("limit", "size", "dynamic"))
 SHARE, SWITCH = KEYS["update_actor", "share"], KEYS["update_actor", "checkpointing"]
-ENGINE_SHARE = KEYS["gen", "gpu_memory_utilization"]
+UTILIZATION = KEYS["gen", "gpu_memory_utilization"]
+COMMUNICATION = {knob.kind for knob in KNOBS.values() if Requires.NETWORK in knob.requires}
 REWARD_MODEL = ("reward.reward_model.enable=true", "reward.reward_model.model_path=qwen2.5-1.5b")
 
 
@@ -41,12 +43,12 @@ def test_the_verl_space_has_only_keys_that_verl_has():
 
 
 def test_knobs_that_do_nothing_here_are_not_searched():
-    assert not kinds(make_space("ppo-1.5b", space="long-context")) & set(COMMUNICATION)
-    assert not kinds(make_space("ppo-7b", space="long-context")) & set(COMMUNICATION)
-    assert kinds(make_space("ppo-7b", space="long-context", emulate=False)) >= set(COMMUNICATION)
+    assert not kinds(make_space("ppo-1.5b", space="long-context")) & COMMUNICATION
+    assert not kinds(make_space("ppo-7b", space="long-context")) & COMMUNICATION
+    assert kinds(make_space("ppo-7b", space="long-context", emulate=False)) >= COMMUNICATION
     on_cpu = kinds(make_space("ppo-1.5b", "trainer.device=cpu"))
     assert on_cpu == {"dynamic", "limit", "size", "checkpointing", "share", "chunk"}
-    assert ENGINE_SHARE not in make_space("ppo-1.5b", "rollout.name=hf").values
+    assert UTILIZATION not in make_space("ppo-1.5b", "rollout.name=hf").values
     assert not any(key.startswith(("critic", "reward")) for key in make_space("grpo-7b").values)
     assert KEYS["reward", "limit"] in make_space("grpo-7b", *REWARD_MODEL).values
 
@@ -71,7 +73,7 @@ def test_a_phase_depends_on_its_own_active_knobs_and_on_the_layout():
     assert changed({SHARE: 0.5}, space.own | {SWITCH: False}) == set()
     assert changed({LIMIT: 200_000}, space.own | {LIMIT: 100_000}) == set()
     assert changed({KEYS["update_actor", "chunk"]: 512}) == {"old_log_prob", "update_actor"}
-    assert changed({ENGINE_SHARE: 0.3}) == {"update_weights", "gen"}
+    assert changed({UTILIZATION: 0.3}) == {"update_weights", "gen"}
     assert changed({KEYS["critic", "optimizer_offload"]: True}) == set(space.phases)
 
 
@@ -88,7 +90,7 @@ knobs:
   critic.ppo_max_token_len_per_gpu: keep
 """)
     assert space.values[LIMIT] == (4000, 4096, 5120, 6144)
-    assert space.values[ENGINE_SHARE] == (0.3,)
+    assert space.values[UTILIZATION] == (0.3,)
     assert space.values[SHARE] == (0.0, 0.5)
     assert not {DYNAMIC, SIZE, SWITCH, "critic.ppo_max_token_len_per_gpu"} & set(space.values)
     assert (space.own[LIMIT], space.start[LIMIT]) == (24000, 6144)
@@ -108,10 +110,10 @@ def test_values_under_a_switch_that_is_off_are_left_out_with_a_note(own):
 
 
 def test_what_is_left_out_of_a_file_is_said(own):
-    space = own(f"knobs: {{{LIMIT}: [512, 4096], {ENGINE_SHARE}: [0.3, 0.4]}}", "trainer.device=cpu")
+    space = own(f"knobs: {{{LIMIT}: [512, 4096], {UTILIZATION}: [0.3, 0.4]}}", "trainer.device=cpu")
     assert space.values == {LIMIT: (4096,)}
     assert any("[512]" in note for note in space.notes)
-    assert any(ENGINE_SHARE in note and "CPU" in note for note in space.notes)
+    assert any(UTILIZATION in note and "CPU" in note for note in space.notes)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +127,10 @@ def test_what_is_left_out_of_a_file_is_said(own):
         (f"knobs: {{{LIMIT}: {{low: 4000}}}}", "a range has min, max or both"),
         (f"knobs: {{{LIMIT}: []}}", "from 1 to 64"),
         (f"knobs: {{{LIMIT}: true}}", "is not a number"),
-        (f"knobs: {{{ENGINE_SHARE}: 1.5}}", "1.5 is not allowed"),
+        (f"knobs: {{{LIMIT}: 'true'}}", "is not a number"),
+        (f"knobs: {{{LIMIT}: '4,096'}}", "'4,096' is not a number"),
+        (f"knobs: {{{UTILIZATION}: 'nan'}}", "nan is not allowed"),
+        (f"knobs: {{{UTILIZATION}: 1.5}}", "1.5 is not allowed"),
         ("extends: fast", "extends must be one of"),
         ("extends: quick\nheadroom: lots", "such as 5%"),
         ("extends: quick\nround: 3", "round is not one of"),
@@ -139,6 +144,22 @@ def test_a_bad_space_is_refused_with_its_cause(own, text, words):
     with pytest.raises(InputError) as refusal:
         own(text)
     assert words in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f'knobs: {{{UTILIZATION}: {{min: "0.4", max: "0.8"}}}}',
+        f'knobs: {{{LIMIT}: ["4096", 8192, "1e4", "16_384"], {SHARE}: ".5"}}',
+        f'knobs: {{{SWITCH}: ["true", "False"], {DYNAMIC}: "no"}}',
+        'headroom: "4"\nrounds: "5"\nfinalists: "1"\nresponse_length: {median: "600", sigma: "0.5"}',
+        'headroom: "8%"\nresponse_length: "null"',
+    ],
+)
+def test_quoted_numbers_and_booleans_are_read_as_without_the_quotes(own, text):
+    quoted, plain = (own(f"extends: quick\n{each}").definition for each in (text, text.replace('"', "")))
+    assert quoted == plain
+    assert quoted != own("extends: quick").definition
 
 
 def test_an_unknown_space_names_the_shipped_ones():

@@ -7,7 +7,7 @@ import threading
 import psutil
 import pytest
 
-from tests.support.processes import Python, alive, litter, stranger, wait_until
+from tests.support.processes import Python, alive, foreign_process, litter, wait_until
 from tests.support.scripted_rank import COMMAND
 from tests.support.trials import pids, request
 from trainer.config.rehearsal import Lengths, Rehearsal
@@ -78,13 +78,14 @@ def test_workers_stay_warm_until_they_must_be_new(pool, tmp_path):
 )
 def test_the_first_cause_wins_even_when_a_peer_speaks_first(pool, log, tmp_path, fault, status, cause):
     done, spoke = ["phase", "gen", {"seconds": 1}], str(tmp_path / "spoke")
+    pool.run(request(ranks=3), log)  # logs the pids, which a failure would hide if it came in the same poll
     outcome = pool.run(
         request(
             [done, ["touch", spoke + "2"], FOREVER],
             ranks=3,
             rank0=[done, ["wait_for", spoke + "1"], ["wait_for", spoke + "2"], ["touch", spoke], PEER_ERROR],
             rank1=[
-                *(done, ["beat", "values"], ["say", "last words"], ["touch", spoke + "1"]),
+                *(done, ["heartbeat", "values"], ["say", "last words"], ["touch", spoke + "1"]),
                 *(["wait_for", spoke], ["sleep", 0.1], fault),
             ],
         ),
@@ -96,6 +97,24 @@ def test_the_first_cause_wins_even_when_a_peer_speaks_first(pool, log, tmp_path,
     assert outcome.cause in log.read_text()
     assert len(pids(log)) == 3
     assert not any(map(alive, pids(log)))
+
+
+def test_the_log_has_the_traceback_of_a_first_cause_that_was_reported_late(pool, log, tmp_path):
+    def rank(name, *actions):
+        return [["wait_for", str(tmp_path / "spoke")], ["sleep", 0.2], ["say", name], *actions]
+
+    peer_error = ["send", "failure", {"kind": "error", "phase": "gen", "message": PEER_ERROR[-1]}]
+    outcome = pool.run(
+        request(
+            rank("mere noise", FOREVER),
+            ranks=3,
+            rank0=[peer_error, ["touch", str(tmp_path / "spoke")], FOREVER],
+            rank1=rank("the traceback", ["sleep", 0.2], ["fail", "oom", "out of memory"]),
+        ),
+        log,
+    )
+    assert outcome.status == "oom"
+    assert "the traceback" in log.read_text() and "mere noise" not in log.read_text()
 
 
 @pytest.mark.slow
@@ -126,10 +145,13 @@ def test_a_request_is_cut_at_its_time_limit_and_the_pool_goes_on(pool, log, tmp_
 def test_a_hang_is_lack_of_progress(pool, log, monkeypatch):
     assert pool.run(request(), log).status == "ok"
     monkeypatch.setenv("TUNER_HANG_SECONDS", "0.7")
-    slow = [["crawl", 0.9, "print"], ["beat", "gen"], ["crawl", 0.9, "beat"]]
+    slow = [["crawl", 0.9, "print"], ["heartbeat", "gen"], ["crawl", 0.9, "heartbeat"]]
     assert pool.run(request(rank0=slow), log).status == "ok"
     outcome = pool.run(
-        request(rank1=[["beat", "ref"], FOREVER], rank0=[["sleep", 0.2], ["beat", "values"], FOREVER]), log
+        request(
+            rank1=[["heartbeat", "ref"], FOREVER], rank0=[["sleep", 0.2], ["heartbeat", "values"], FOREVER]
+        ),
+        log,
     )
     assert (outcome.status, outcome.failed_phase) == ("timeout", "ref")
     assert not any(map(alive, pids(log)))
@@ -140,9 +162,9 @@ def test_a_hang_is_lack_of_progress(pool, log, monkeypatch):
     ("device", "actions", "status"),
     [
         ("cuda", [["crawl", 2, "spin"]], "ok"),
-        ("cpu", [["beat", "gen"], ["crawl", 2, "spin"]], "ok"),
-        ("cuda", [["beat", "save_checkpoint"], ["sleep", 2]], "ok"),
-        ("cuda", [["beat", "gen"], ["crawl", 600, "spin"]], "timeout"),
+        ("cpu", [["heartbeat", "gen"], ["crawl", 2, "spin"]], "ok"),
+        ("cuda", [["heartbeat", "save_checkpoint"], ["sleep", 2]], "ok"),
+        ("cuda", [["heartbeat", "gen"], ["crawl", 600, "spin"]], "timeout"),
         ("cuda", [["crawl", 600, "spin"]], "timeout"),
         ("cuda", [FOREVER], "timeout"),
     ],
@@ -157,24 +179,26 @@ def test_saving_and_computing_earn_patience_but_a_spinning_collective_does_not(
 
 def test_a_trial_is_stopped_at_the_users_host_limit(pool, log, monkeypatch):
     monkeypatch.setenv("TUNER_HOST_MEMORY_GIB", "0.2")
-    outcome = pool.run(request([["beat", "update_actor"], ["allocate", 400], FOREVER], ranks=1), log)
+    outcome = pool.run(request([["heartbeat", "update_actor"], ["allocate", 400], FOREVER], ranks=1), log)
     assert (outcome.status, outcome.failed_phase) == ("host_oom", "update_actor")
     assert outcome.peak_gib > 0.2
     assert pool.run(request(ranks=1), log).status == "ok"
 
 
 def test_a_trial_is_stopped_short_of_the_containers_limit(pool, log, monkeypatch):
-    def container():
-        yield 2**29, sum(child.memory_info().rss for child in psutil.Process().children())
+    earlier = set(psutil.Process().children())  # such as the tests' fork server
 
-    monkeypatch.setattr(hardware, "_cgroup_memory", container)
+    def container():
+        yield 2**29, sum(child.memory_info().rss for child in set(psutil.Process().children()) - earlier)
+
+    monkeypatch.setattr(hardware, "memory_limits", container)
     outcome = pool.run(request([["allocate", 300], FOREVER], ranks=1), log)
     assert outcome.status == "host_oom"
     assert "of this node's 0.5" in outcome.cause
 
 
 def test_a_rank_that_the_kernel_killed_first_is_a_host_oom_too(pool, log, monkeypatch):
-    monkeypatch.setattr("tuner.trials.watch._kernel_kills", itertools.count().__next__)
+    monkeypatch.setattr("tuner.launch.watch._kernel_kills", itertools.count().__next__)
     assert pool.run(request([["kill"]], ranks=1), log).status == "host_oom"
 
 
@@ -221,13 +245,16 @@ from tuner.trials.pool import WorkerPool
 WorkerPool(COMMAND).run(request([["litter", {str(tmp_path)!r}], {FOREVER}], device="cuda"), Path("log"))
 """
     (scratch := tmp_path / "scratch").mkdir()
-    with stranger() as other, Python(["-c", program], tmp_path / "out", TMPDIR=str(scratch)) as launcher:
+    with (
+        foreign_process() as other,
+        Python(["-c", program], tmp_path / "out", TMPDIR=str(scratch)) as launcher,
+    ):
         launcher.until(lambda: len(litter(tmp_path)) == 8)
         family = [process.pid for process in psutil.Process(launcher.pid).children(recursive=True)]
         os.killpg(launcher.pid, signal.SIGKILL)
         wait_until(lambda: not any(map(alive, family)))
         assert other.poll() is None
-    assert len(family) == 8  # two keepers, two ranks with a child each, and two spares
+    assert len(family) == 8  # two reapers, two ranks with a child each, and two spares
     assert litter(tmp_path) == []
     assert list(scratch.iterdir()) == []
 

@@ -1,7 +1,5 @@
 """The real worker, on real gloo collectives."""
 
-import csv
-import socket
 import sys
 import threading
 
@@ -9,16 +7,16 @@ import psutil
 import pytest
 
 from tests.support.faults import make_job
-from tests.support.processes import Python, alive
+from tests.support.processes import alive
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths, Rehearsal
 from tuner.trials.pool import WorkerPool
-from tuner.trials.protocol import Request
+from tuner.trials.protocol import TrialRequest
 
 pytestmark = pytest.mark.slow
 
 COLD_WORKER = """
-from trainer.process import run_rank
+from trainer.runtime.process import run_rank
 from trainer.step import Step
 from tuner.trials import measure, worker
 measure.STARTS_COLD["cpu"] = True
@@ -41,7 +39,7 @@ def workers():
 def test_a_frozen_rank_a_killed_rank_and_an_oom_each_cost_one_trial(job, tmp_path, monkeypatch):
     config = load_job(job, [], gpus=2, visible_gpus=0).config
     rehearsal = Rehearsal(lengths=Lengths.typical(config), gpu_memory_gib=8)
-    trial = Request(kind="trial", config=config, rehearsal=rehearsal)
+    trial = TrialRequest(kind="trial", config=config, rehearsal=rehearsal)
     endless = trial.model_copy(update={"kind": "steps", "steps": 10**6})
     with WorkerPool() as pool:
         assert pool.run(trial, tmp_path / "0").status == "ok"
@@ -64,9 +62,9 @@ def test_a_frozen_rank_a_killed_rank_and_an_oom_each_cost_one_trial(job, tmp_pat
 
 @pytest.mark.parametrize(("kind", "first"), [("trial", [2, 2, 2, 1]), ("steps", [2, 1, 2, 1])])
 def test_a_process_that_starts_cold_runs_each_pass_untimed_once(job, tmp_path, kind, first):
-    parked = ["actor.fsdp_config.param_offload=true", "critic.fsdp.optimizer_offload=true"]
-    config = load_job(job, [*parked, "algorithm.use_kl_in_reward=true"], visible_gpus=0).config
-    trial = Request(kind=kind, config=config, rehearsal=Rehearsal(lengths=Lengths.typical(config)))
+    offloaded = ["actor.fsdp_config.param_offload=true", "critic.fsdp.optimizer_offload=true"]
+    config = load_job(job, [*offloaded, "algorithm.use_kl_in_reward=true"], visible_gpus=0).config
+    trial = TrialRequest(kind=kind, config=config, rehearsal=Rehearsal(lengths=Lengths.typical(config)))
     runs = []
     with WorkerPool([sys.executable, "-c", COLD_WORKER]) as pool:
         for log in (tmp_path / "first", tmp_path / "second"):
@@ -90,7 +88,7 @@ def test_a_reward_functions_start_is_in_no_timed_phase(job, tmp_path, kinds):
     rehearsal = Rehearsal(lengths=Lengths.typical(config))
     with WorkerPool([sys.executable, "-c", COLD_WORKER]) as pool:
         for kind in kinds:
-            outcome = pool.run(Request(kind=kind, config=config, rehearsal=rehearsal), tmp_path / kind)
+            outcome = pool.run(TrialRequest(kind=kind, config=config, rehearsal=rehearsal), tmp_path / kind)
             assert outcome.status == "ok", outcome.cause
     before, timed = (tmp_path / kinds[-1]).read_text().split("<gen>")
     assert ("<loaded>" in before, "<loaded>" in timed, "<reward>" in timed) == (True, False, True)
@@ -105,28 +103,7 @@ def test_a_reward_function_may_refuse_the_warm_ups_response(job, tmp_path):
     config = load_job(
         job, [f"reward.custom_reward_function.path={tmp_path}/strict.py"], visible_gpus=0
     ).config
-    request = Request(kind="steps", config=config, rehearsal=Rehearsal(lengths=Lengths.typical(config)))
+    request = TrialRequest(kind="steps", config=config, rehearsal=Rehearsal(lengths=Lengths.typical(config)))
     with WorkerPool([sys.executable, "-c", COLD_WORKER]) as pool:
         assert pool.run(request, tmp_path / "log").status == "ok"
     assert "<loaded>" not in (tmp_path / "log").read_text().split("<gen>")[1]
-
-
-def test_the_same_search_command_on_two_nodes(job, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-
-    def node(index):
-        command = ["-m", "tuner", "search", job, "trainer.nnodes=2", "--trials", 2, "--out", f"study{index}"]
-        place = {"NODE_RANK": str(index), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        return Python(
-            command, tmp_path / f"node{index}", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", **place
-        )
-
-    with node(0) as first, node(1) as second:
-        assert first.wait() == 0, first.output
-        assert second.wait() == 0, second.output
-    with (tmp_path / "study0/trials.csv").open() as file:
-        assert next(csv.DictReader(file))["status"] == "ok"
-    assert "nnodes: 2" in (tmp_path / "study0/best.yaml").read_text()
-    assert not (tmp_path / "study1").exists()

@@ -12,15 +12,34 @@
     });
   }
 
+  function drawPlot(plot) {
+    const { data, layout } = themed(figures[plot.dataset.figure]);
+    return Plotly.newPlot(plot, data, layout, options);
+  }
+
   async function draw(root) {
     document.body.dataset.drawn = "false";
     for (const plot of root.querySelectorAll(".plot")) {
       if (plot.closest("details:not([open])")) continue;
       await new Promise((resume) => setTimeout(resume)); // let the page paint and scroll meanwhile
-      const { data, layout } = themed(figures[plot.dataset.figure]);
-      await Plotly.react(plot, data, layout, options);
+      await drawPlot(plot);
     }
     document.body.dataset.drawn = "true";
+  }
+
+  // The browser prints as soon as this returns, and has not laid the page out for paper yet. So a class
+  // gives the plots their printed size and colours, and they are drawn without a pause.
+  function preparePrint() {
+    document.documentElement.classList.add("paper");
+    const folded = [...document.querySelectorAll("details:not([open])")];
+    for (const details of folded) details.open = true;
+    document.querySelectorAll(".plot").forEach(drawPlot);
+    const restore = () => {
+      document.documentElement.classList.remove("paper");
+      for (const details of folded) details.open = false;
+      draw(document);
+    };
+    addEventListener("afterprint", restore, { once: true });
   }
 
   async function copy(button) {
@@ -62,5 +81,6 @@
   on(".sortable th button", "click", (button) => sort(button.parentElement));
   on("details.more", "toggle", draw);
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => draw(document));
+  addEventListener("beforeprint", preparePrint);
   draw(document);
 })();

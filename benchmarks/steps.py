@@ -1,0 +1,176 @@
+"""Time whole steps beside verl, stock vLLM and an earlier version of this trainer, all on one GPU.
+
+    python -m benchmarks.steps FOLDER --verl "python verl_step.py" --earlier /path/to/checkout
+
+The --verl command takes JOB.yaml, LENGTHS.json, --steps N and optionally --expert. It trains that job in verl
+at those lengths, and prints each step's metrics as a line of JSON. FOLDER keeps every run's metrics, so the
+same command goes on where it was stopped, and --only with no names just prints the table.
+"""
+
+import argparse
+import json
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from trainer.config.load import load_job
+from trainer.config.rehearsal import Lengths
+from trainer.system.files import replace_file
+from tuner.records import BEST_FILE, LENGTHS_FILE
+
+ROOT = Path(__file__).parents[1]
+JOBS = ROOT / "benchmarks" / "jobs"
+STEPS = 3  # the first one warms up
+FLAGS = ("--weights", "random", "--gpu-memory", "79")
+SMALL_JOBS = ("grpo-1.5b", "ppo-1.5b")
+#: The tokens in a sequence, half of them its prompt, and the target for the 7B's update.
+SEQUENCE_TARGETS = {8192: "≥ 1.08", 1024: "≥ 0.99"}
+TOKENS_PER_RANK = 49152
+
+Metrics = list[dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Makes the runs that the table compares. Each returns the metrics of its steps."""
+
+    folder: Path
+    verl: list[str]
+    earlier: Path | None
+
+    def runs(self) -> Iterator[tuple[str, Callable[[], Metrics]]]:
+        for job in SMALL_JOBS:
+            yield f"{job}-best", partial(self._best, job)
+            if self.verl:
+                yield f"{job}-verl", partial(self._in_verl, job)
+                yield f"{job}-expert", partial(self._in_verl, job, "--expert")
+        for job in ("ppo-1.5b", "ppo-7b"):
+            yield f"{job}-bursts", partial(self._typical, job)
+            yield f"{job}-stock", partial(self._typical, job, "rollout.decode_burst=1")
+        yield "ppo-1.5b-policy", partial(self._typical, "ppo-1.5b", "actor.fsdp_config.offload_policy=true")
+        for tokens in SEQUENCE_TARGETS:
+            yield f"{tokens}-now", partial(self._equal_lengths, tokens, ROOT)
+            if self.earlier:
+                yield f"{tokens}-earlier", partial(self._equal_lengths, tokens, self.earlier)
+
+    def _best(self, job: str) -> Metrics:
+        """The job at the settings of its search, which is run first unless FOLDER has it."""
+        study = self.folder / job
+        if not (study / BEST_FILE).exists():
+            _tuner(ROOT, "search", JOBS / f"{job}.yaml", "--out", study)
+        return _train(ROOT, study / BEST_FILE, self._lengths(job))
+
+    def _typical(self, job: str, *overrides: str) -> Metrics:
+        return _train(ROOT, JOBS / f"{job}.yaml", self._lengths(job), *overrides)
+
+    def _equal_lengths(self, tokens: int, checkout: Path) -> Metrics:
+        count, half = 8 * TOKENS_PER_RANK // tokens, tokens // 2
+        lengths = self._stored(str(tokens), Lengths(prompts=(half,) * count, responses=(half,) * count))
+        sizes = [f"data.max_{kind}_length={half}" for kind in ("prompt", "response")]
+        sizes += [f"data.train_batch_size={count}", f"actor.ppo_mini_batch_size={count}", "rollout.n=1"]
+        return _train(checkout, JOBS / "grpo-7b.yaml", lengths, *sizes, "actor.use_kl_loss=false")
+
+    def _in_verl(self, job: str, *flags: str) -> Metrics:
+        files = JOBS / f"{job}.yaml", self._lengths(job) / LENGTHS_FILE
+        command = [*self.verl, *map(str, files), "--steps", str(STEPS), *flags]
+        lines = subprocess.check_output(command, text=True).splitlines()
+        return [json.loads(line) for line in lines if line.startswith("{")]
+
+    def _lengths(self, job: str) -> Path:
+        return self._stored(job, Lengths.typical(load_job(JOBS / f"{job}.yaml", []).config))
+
+    def _stored(self, name: str, lengths: Lengths) -> Path:
+        folder = self.folder / "lengths" / name
+        folder.mkdir(parents=True, exist_ok=True)
+        replace_file(folder / LENGTHS_FILE, lengths.model_dump_json())
+        return folder
+
+
+def _tuner(checkout: Path, verb: str, job: Path, *arguments: object) -> None:
+    emulate = ["--emulate"] * (load_job(job, []).config.world_size > 1)
+    command = [sys.executable, "-m", "tuner", verb, job, *arguments, *FLAGS, *emulate]
+    subprocess.run(list(map(str, command)), cwd=checkout, stdout=sys.stderr, check=True)
+
+
+def _train(checkout: Path, job: Path, lengths: Path, *overrides: str) -> Metrics:
+    with tempfile.TemporaryDirectory() as run:
+        keys = {"total_training_steps": STEPS, "max_oom_restarts": 0, "val_before_train": False}
+        settings = [f"trainer.{key}={value}" for key, value in (keys | {"default_local_dir": run}).items()]
+        _tuner(checkout, "train", job, "--lengths", lengths, *overrides, *settings)
+        return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def table(results: dict[str, Metrics]) -> str:
+    """The measures and their targets. A ratio is of speed unless it says time."""
+
+    def figure(run: str, metric: str) -> float:
+        return median(step[metric] for step in results[run][1:])
+
+    def ratio(phase: str, slower: str, faster: str) -> str:
+        if not {slower, faster} <= results.keys():
+            return "not measured"
+        above, below = (figure(run, f"timing_s/{phase}") for run in (slower, faster))
+        return f"{above / below:.2f} ({above:.2f} s against {below:.2f} s)"
+
+    rows = [("Measure", "Result", "Target"), ("---",) * 3]
+    for job in SMALL_JOBS:
+        best = f"{job}-best"
+        for run, name, target in (("verl", "example", "≥ 2.2"), ("expert", "expert", "≥ 1.8")):
+            measure = f"Whole step of `{job}` ÷ verl at its {name} settings"
+            rows.append((measure, ratio("step", f"{job}-{run}", best), target))
+        used = f"{figure(best, 'perf/gpu_utilization'):.0%}" if best in results else "not measured"
+        rows.append((f"GPU utilisation over a step of `{job}`", used, "≥ 85%"))
+    for job, target in (("ppo-1.5b", "≥ 1.8"), ("ppo-7b", "≥ 1.0")):
+        rows.append(
+            (f"Generation of `{job}` ÷ stock vLLM", ratio("gen", f"{job}-stock", f"{job}-bursts"), target)
+        )
+    for tokens, target in SEQUENCE_TARGETS.items():
+        measure = f"The 7B's update on {tokens:,}-token sequences ÷ the earlier version's"
+        rows.append((measure, ratio("update_actor", f"{tokens}-earlier", f"{tokens}-now"), target))
+    measure = "Time of the 1.5B's update under `offload_policy` ÷ a resident one's"
+    rows.append((measure, ratio("update_actor", "ppo-1.5b-policy", "ppo-1.5b-bursts"), "≤ 2"))
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _machine() -> str:
+    """The GPU and the versions. The GPU's id tells two machines of one model apart."""
+    query = ["nvidia-smi", "--query-gpu=name,uuid", "--format=csv,noheader", "--id=0"]
+    versions = (f"{package} {version(package)}" for package in ("torch", "vllm", "transformers"))
+    return ", ".join((subprocess.check_output(query, text=True).strip(), *versions))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--verl", default="", help="the command that times verl")
+    parser.add_argument("--earlier", type=Path, help="a checkout of the version to compare updates with")
+    parser.add_argument("--only", nargs="*", help="make just the runs of these names")
+    options = parser.parse_args()
+    folder = options.folder.resolve()
+    runs = dict(Runner(folder, shlex.split(options.verl), options.earlier).runs())
+    if unknown := set(options.only or ()) - runs.keys():
+        parser.error(f"There is no run {min(unknown)}. With these options there are {', '.join(runs)}.")
+    file = folder / "steps.json"
+    stored: dict[str, Any] = (
+        json.loads(file.read_text()) if file.exists() else {"machine": _machine(), "runs": {}}
+    )
+    for name in runs if options.only is None else options.only:
+        if name not in stored["runs"]:
+            if stored["machine"] != _machine():
+                parser.error(f"{file} is from {stored['machine']}, so times from here would not compare.")
+            print(f"Running {name}", file=sys.stderr, flush=True)
+            stored["runs"][name] = runs[name]()
+            replace_file(file, json.dumps(stored))
+    print(stored["machine"], table(stored["runs"]), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

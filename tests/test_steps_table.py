@@ -1,0 +1,13 @@
+from benchmarks.steps import table
+
+
+def test_the_table_leaves_the_warm_up_out_and_says_what_was_not_measured():
+    def steps(*seconds):
+        return [{"timing_s/step": each, "perf/gpu_utilization": 0.9} for each in seconds]
+
+    rows = table({"ppo-1.5b-best": steps(90, 10, 12), "ppo-1.5b-verl": steps(300, 33, 33)}).splitlines()
+    assert [row.split(" | ")[1] for row in rows if "step of `ppo-1.5b`" in row] == [
+        "3.00 (33.00 s against 11.00 s)",
+        "not measured",
+        "90%",
+    ]

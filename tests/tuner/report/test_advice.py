@@ -1,0 +1,205 @@
+"""What the page concludes from a study: failures, reasons, margins and the time saved."""
+
+import html
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support import report_studies as made
+from trainer.specs.phases import Phase
+from tuner.records import CheckRecord, ConfirmationRecord, load_study
+from tuner.report import words
+from tuner.report.answers import answers
+from tuner.report.comparison import compare, groups, memory_effect
+from tuner.report.failures import explain
+from tuner.report.page import render
+from tuner.report.reasons import reason
+from tuner.report.time_saved import time_saved
+
+PUBLISHED = Path(__file__).parents[3] / "reports/published"
+MEASURED = Path(__file__).parent / "measured"
+
+
+def plain(text):
+    return " ".join(html.unescape(re.sub("<[^>]+>", " ", text)).split())
+
+
+def section(page, name):
+    return re.search(f'<section id="{name}">(.*?)</section>', page, re.DOTALL)[1]
+
+
+def trial_rows(page):
+    return [plain(row) for row in section(page, "trials").split("<tr")[2:]]
+
+
+def figures(page):
+    return json.loads(re.search(r'<script id="figures"[^>]*>(.*?)</script>', page)[1])
+
+
+def reasons(study):
+    """The note under each changed key."""
+    comparison = compare(study)
+    return {
+        key: plain(reason(study, comparison, group, change))
+        for group in groups(study, comparison)
+        for change in group.changes
+        for key in change.settings
+    }
+
+
+def required(study):
+    return {key for key, why in reasons(study).items() if why.startswith("Lets the job")}
+
+
+def fit(study):
+    return answers(study, compare(study))[3]
+
+
+def test_a_failed_check_shows_in_the_trials_row_the_counts_and_the_plots():
+    page = render(load_study(PUBLISHED / "ppo-7b-40g"))
+    assert "Out of memory in update_actor during the worst-case check" in trial_rows(page)[3]
+    assert "Fits" in trial_rows(page)[4]
+    assert "Out of memory : 3 ✓ Fits : 3" in plain(section(page, "trials"))
+    marks = {trace["name"]: trace["x"] for trace in figures(page)["progress"]["data"]}
+    assert (marks["Out of memory"], marks["Fits"]) == ([0, 2, 3], [1, 4, 6])
+
+
+@pytest.mark.parametrize(
+    ("status", "shown"), [("oom", "Out of memory during the confirmation runs"), ("interrupted", "Fits")]
+)
+def test_confirmation_runs_that_fail_show_in_the_row_and_interrupted_ones_do_not(status, shown):
+    study = made.unfinished()
+    study.finals = [ConfirmationRecord(trial=0, status=status)]
+    assert shown in trial_rows(render(study))[0]
+
+
+def test_an_oom_is_told_in_the_studys_terms_and_the_raw_message_is_kept():
+    study = load_study(PUBLISHED / "ppo-7b-40g")
+    row = trial_rows(render(study))[0]
+    assert row.index("more than the limit of 40.0 GiB") < row.index("total capacity of 79.18 GiB")
+    raw = study.trials[0].cause
+    later = study.trials[0].model_copy(update={"number": 1})
+    for record in (later, CheckRecord(trial=0, status="oom", cause=raw, headroom_gib=2)):
+        assert "more than 38.0 GiB: the limit of 40.0, less 2.00" in plain(explain(study, record))
+    assert "headroom" not in explain(study, ConfirmationRecord(trial=1, status="oom", cause=raw))
+    assert explain(study, study.trials[2]).startswith("Allocator thrash")
+    assert explain(study, later.model_copy(update={"status": "error"})) == raw
+
+
+def test_a_limit_that_was_lowered_again_after_the_first_fit_is_still_required():
+    study = load_study(PUBLISHED / "ppo-7b-40g")
+    assert required(study) == set(study.result.changed) >= {made.TOKENS}
+    assert "against trial" not in render(study)
+    assert required(load_study(PUBLISHED / "ppo-7b")) == set()
+
+
+@pytest.mark.parametrize("verdict", ["no_baseline", "baseline_unsafe"])
+def test_only_a_trial_that_never_failed_shows_that_a_change_is_not_required(verdict):
+    study = made.finished(verdict)
+    fewer, other = {made.CRITIC: 4096}, {made.VALUES: 4096}
+    chosen = fewer | {made.LOG_PROB: 4096, made.TOKENS: 8192}
+    for number, knobs in enumerate([other, fewer, chosen], 1):
+        study.trials[number:] = [made.trial(number, made.YOURS | knobs)]
+    study.result.changed, study.result.best = chosen, made.measured(study.trials[3])
+    assert required(study) == {made.CRITIC}
+    assert ("worst case" in reasons(study)[made.CRITIC]) == (verdict == "baseline_unsafe")
+    study.checks.append(CheckRecord(trial=2, status="oom"))
+    assert required(study) == {made.CRITIC, made.LOG_PROB}
+
+
+def test_settings_whose_trial_was_interrupted_are_not_said_to_need_a_change():
+    study = made.unfinished()
+    study.trials[0].status = "interrupted"
+    assert set(reasons(study).values()) == {"Its gain is not confirmed."}
+
+
+def test_sharding_over_all_ranks_takes_the_least_memory():
+    study, key = made.finished(), "actor_rollout_ref.actor.fsdp_config.fsdp_size"
+    assert study.job.value(key) == -1 and memory_effect(study, key, 4) == 1
+
+
+def test_a_change_that_saves_no_time_has_a_reason():
+    study = load_study(PUBLISHED / "ppo-1.5b")
+    found = reasons(study)
+    assert found[made.ENGINE] == "Saves memory, not time: its phases need 51.4 GiB in place of 75.2."
+    assert "makes room" in found[made.CRITIC]
+    assert "saved no time" in found["actor_rollout_ref.ref.entropy_from_logits_chunk_size"]
+    assert found[made.SHARE] == ""  # its row shows its gain
+    study.result.best.phases["gen"].need_gib = 75.0
+    assert reasons(study)[made.ENGINE].startswith("No gain was measured.")
+
+
+def test_with_no_baseline_gains_are_against_the_trial_with_the_fewest_changes():
+    study = load_study(MEASURED / "no-baseline")
+    first, best = (study.trials[number].phases["update_critic"].seconds for number in (1, 5))
+    assert f"saved {first - best:.2f} s per step against trial 1" in plain(section(render(study), "changes"))
+
+
+def test_the_hosts_margin_is_the_whole_nodes():
+    study = load_study(PUBLISHED / "ppo-7b-40g")
+    answer, page = fit(study), render(study)
+    assert answer.figure == "Not on this host" and "61.7 GiB short" in plain(answer.detail)
+    assert "GPU 37.0 of 40.0 GiB Host 187 of 126 GiB, estimated for 4 ranks" in plain(
+        page.split("</header>")[0]
+    )
+    assert " 187 " in trial_rows(page)[4]
+    host = figures(page)["host"]
+    assert max(host["data"][0]["y"]) == pytest.approx(187, abs=1)
+    assert host["layout"]["shapes"][0]["y0"] == study.hardware.host_gib
+
+
+@pytest.mark.parametrize(
+    ("emulated", "host_gib", "figure", "tighter"),
+    [
+        (True, 1024, "3.03 GiB spare", "GPU"),
+        (True, 190, "2.52 GiB spare", "host"),
+        (False, 126, "3.03 GiB spare", "GPU"),
+    ],
+)
+def test_the_tighter_margin_is_named_and_other_nodes_do_not_count(emulated, host_gib, figure, tighter):
+    study = load_study(PUBLISHED / "ppo-7b-40g")
+    study.job = study.job.with_values({"trainer.nnodes": 2})
+    study.method.emulated, study.hardware.host_gib = emulated, host_gib
+    assert plain(fit(study).figure) == figure
+    assert fit(study).detail.startswith(f"The {tighter} is tighter")
+
+
+def saving(steps, verdict="faster", device="cuda"):
+    study = made.finished(verdict)
+    study.job = study.job.with_values({"trainer.total_training_steps": steps})
+    study.seconds, study.hardware.device = 1800, device
+    if study.result.baseline:
+        study.result.baseline.step_seconds = study.result.best.step_seconds + 8
+    return plain(" ".join(time_saved(study, compare(study)) or ()))
+
+
+def test_the_time_saved_is_over_the_users_run_and_beside_the_searchs_cost():
+    assert saving(900) == (
+        "2.00 hours (16.0 GPU-hours) over your run of 900 steps "
+        "The search took 30.0 minutes (0.50 GPU-hours). It takes 29 steps to repay the GPU time."
+    )
+    assert "more than your run has" in saving(28) and "more than" not in saving(29)
+    assert "per 1,000 steps" in saving(None) and "30 epochs" in saving(None)
+    assert "GPU" not in saving(900, device="cpu")
+
+
+def test_no_time_is_said_to_be_saved_without_a_confirmed_gain():
+    assert [saving(900, verdict) for verdict in ("keep", "no_baseline", "baseline_unsafe")] == ["", "", ""]
+    assert "Time saved" not in render(made.unfinished())
+    assert "Time saved" in render(made.finished())
+
+
+@pytest.mark.parametrize("name", ["ppo-7b-40g", "grpo-7b", "nothing_fits"])
+def test_each_phase_is_explained_in_the_first_part_of_the_page_that_names_it(name):
+    assert set(words.PHASE_MEANINGS) == set(Phase)
+    page = render(made.STATES[name]() if name in made.STATES else load_study(PUBLISHED / name))
+    parts = re.search("<main>(.*)</main>", page, re.DOTALL)[1].split("<section")
+    naming = {
+        phase: [part for part in parts if re.search(rf"(>|\bin |, |\+ ){phase}[<,)\n]", part)]
+        for phase in Phase
+    }
+    assert naming["gen"] and naming["adv"]
+    for phase, found in naming.items():
+        assert not found or f"<dt>{phase}</dt>" in found[0], phase

@@ -1,0 +1,101 @@
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.support import report_studies
+from tests.support.jobs import job_from_text
+from tests.trainer.config.verl_composition import composed
+from trainer.config.keys import ACTOR, ENGINE_ARGUMENTS, MODEL, REF, REWARD_ARGUMENTS, ROLLOUT
+from trainer.config.load import dump_config
+from trainer.config.secrets import masked
+from trainer.config.verl.export import verl_overrides
+from trainer.errors import InputError
+from tuner.export import export_verl, export_yaml
+from tuner.records import BEST_FILE, load_study, save_study
+
+PUBLISHED = Path(__file__).parents[2] / "reports/published"
+LIMITS = (
+    f"{ACTOR}.ppo_max_token_len_per_gpu",
+    f"{ROLLOUT}.log_prob_max_token_len_per_gpu",
+    f"{REF}.log_prob_max_token_len_per_gpu",
+    "critic.ppo_infer_max_token_len_per_gpu",
+)
+
+
+def unquoted(overrides):
+    return shlex.split(" ".join(overrides))
+
+
+@pytest.mark.parametrize("changed_only", [False, True])
+@pytest.mark.parametrize(
+    ("name", "limits", "undone"),
+    [
+        ("ppo-7b", [24000, 98304, 98304, 98304], 2),
+        ("grpo-7b", [24000, 24000, 65536, None], 1),
+        ("ppo-7b-40g", [7168, 24000, 24000, 20480], 0),
+    ],
+)
+def test_the_published_studies(name, limits, undone, changed_only):
+    overrides, notes = export_verl(PUBLISHED / name, changed_only=changed_only)
+    script = []
+    if changed_only:  # a script of the job that leaves the kernels at verl's defaults
+        script = [
+            part
+            for part in verl_overrides(load_study(PUBLISHED / name).job, [])[0]
+            if "model.use_" not in part
+        ]
+        assert not [part for part in overrides if part.startswith(("data.", "trainer.", "algorithm."))]
+    theirs = composed([*script, *unquoted(overrides)])
+    assert [theirs(key) for key in LIMITS] == limits
+    assert theirs(f"{MODEL}.use_fused_kernels") and theirs(f"{MODEL}.use_liger")
+    assert sum(note.startswith("Undone") for note in notes) == undone
+
+
+@pytest.mark.parametrize(("verdict", "limit"), [("faster", 24000), ("baseline_unsafe", 16384)])
+def test_a_limit_goes_back_only_to_settings_that_fitted(tmp_path, verdict, limit):
+    study = load_study(PUBLISHED / "grpo-7b")
+    study.result.verdict = verdict
+    save_study(tmp_path, study)
+    assert f"{LIMITS[0]}={limit}" in export_verl(tmp_path)[0]
+
+
+@pytest.fixture
+def winner(tmp_path):
+    """The winning config of a study in ``tmp_path`` that has a literal secret and a reference."""
+    study = report_studies.finished()
+    study.job = study.job.with_values(
+        {REWARD_ARGUMENTS: {"api_key": "it's abc123"}, ENGINE_ARGUMENTS: {"hf_token": "${oc.env:HUB}"}}
+    )
+    config = study.best_config
+    study.job = masked(study.job)
+    save_study(tmp_path, study)
+    (tmp_path / BEST_FILE).write_text(dump_config(config))
+    return config
+
+
+def test_both_formats_take_secrets_from_best_yaml_and_keep_references(tmp_path, winner, monkeypatch):
+    monkeypatch.setenv("HUB", "def456")
+    text, (overrides, notes) = export_yaml(tmp_path), export_verl(tmp_path)
+    assert "def456" not in text + "".join(overrides) and "abc123" not in "".join(notes)
+    job = job_from_text(tmp_path, text).config
+    assert all(job.value(key) == winner.value(key) for key in (REWARD_ARGUMENTS, ENGINE_ARGUMENTS))
+    theirs = composed(unquoted(overrides))
+    assert theirs(f"{REWARD_ARGUMENTS}.api_key") == "it's abc123"
+    assert theirs(f"{ENGINE_ARGUMENTS}.hf_token") == "def456"
+
+
+@pytest.mark.parametrize("export", [export_yaml, export_verl])
+@pytest.mark.parametrize("content", [None, "data: [", "data.seed: 1"])
+def test_a_secret_that_best_yaml_cannot_give_is_an_error(tmp_path, winner, export, content):
+    (tmp_path / BEST_FILE).unlink()
+    if content:
+        (tmp_path / BEST_FILE).write_text(content)
+    with pytest.raises(InputError, match=r"needs reward\S+api_key.*best\.yaml"):
+        export(tmp_path)
+
+
+def test_changed_only_needs_no_secret(tmp_path, winner):
+    (tmp_path / BEST_FILE).unlink()
+    overrides, _ = export_verl(tmp_path, changed_only=True)
+    assert overrides and "_kwargs" not in "".join(overrides)

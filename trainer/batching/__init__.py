@@ -1,0 +1,1 @@
+"""Placing sequences on ranks, cutting them into micro-batches, and packing those."""

@@ -1,0 +1,146 @@
+"""What verl 0.9.1 does with the schema's keys, and the settings that mean the same there as here."""
+
+import math
+from collections.abc import Iterator
+
+from trainer.config.algorithm import CUSTOM_ESTIMATOR, CUSTOM_LOSS
+from trainer.config.correction import CORRECTION
+from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, SCORER, lineage
+from trainer.config.roles import roles
+from trainer.config.schema import Config
+from trainer.config.verl.algorithms import Change, algorithm_changes
+from trainer.specs.phases import BATCHING_KEYS, PHASE_ROLE, Phase
+
+_OUR_NAMES = (
+    *("gradient_checkpointing_share", "share_prompts", "forward_use_dynamic_bsz"),
+    *("backward_prefetch", "accumulate_on_host"),
+)
+_OUR_KEYS = (
+    *("format_version", "reward.timeout", "trainer.mixed_precision", "trainer.seed", "trainer.alerts"),
+    *("trainer.offload_prefetch", "trainer.max_skipped_updates", "trainer.max_oom_restarts"),
+    f"{ROLLOUT}.decode_burst",
+    *("trainer.prometheus", "trainer.recovery_save_minutes", "reward.max_concurrent_calls"),
+    *(f"{CORRECTION}.rollout_rs_threshold_lower", f"{CORRECTION}.rollout_token_veto_threshold"),
+    *(CUSTOM_ESTIMATOR, CUSTOM_LOSS),
+)
+_CHUNK_SIZE = f"{ACTOR}.entropy_from_logits_chunk_size"
+_CRITIC_BATCHING = "verl batches both of the critic's passes by one token limit, the update's"
+_REF_OFFLOAD = "verl always offloads the reference model"
+#: Keys that verl has, but that do not do there what they do here.
+_UNUSABLE = {
+    # The patch replaces the model's forward pass with one that needs a language-model head.
+    "critic.model.use_fused_kernels": "verl's fused kernels break its critic, which has no logits to fuse",
+    "critic.ppo_micro_batch_size_per_gpu": _CRITIC_BATCHING,
+    "critic.forward_micro_batch_size_per_gpu": _CRITIC_BATCHING,
+    "critic.forward_max_token_len_per_gpu": _CRITIC_BATCHING,
+    f"{REF}.fsdp_config.param_offload": _REF_OFFLOAD,
+    f"{REF}.fsdp_config.offload_policy": _REF_OFFLOAD,
+    f"{REF}.entropy_from_logits_chunk_size": "verl computes no entropy for the reference model",
+    "trainer.balance_batch": "verl always balances the batch",
+    "actor_rollout_ref.nccl_timeout": "verl does not read this key",
+}
+
+
+def in_verl(key: str) -> bool:
+    """Whether verl 0.9.1 has this key of the schema."""
+    if SCORER in lineage(key):  # verl serves its reward model from vLLM, with other knobs
+        return key in (f"{SCORER}.enable", f"{SCORER}.model_path")
+    return key.rpartition(".")[2] not in _OUR_NAMES and not set(lineage(key)) & set(_OUR_KEYS)
+
+
+def why_left_out(config: Config, key: str) -> str | None:
+    """Why this key cannot be exported for this job, or None if verl obeys it."""
+    if not in_verl(key):
+        return "verl lacks these keys"
+    if key == _CHUNK_SIZE and config.actor_rollout_ref.model.use_fused_kernels:
+        return "verl's fused kernels have a chunk size of their own"
+    return _UNUSABLE.get(key)
+
+
+def micro_batch_tokens(config: Config, phase: str) -> int:
+    """The most tokens that the pass's limit or micro-batch size allows on a GPU."""
+    dynamic, limit, size = (config.value(key) for key in BATCHING_KEYS[phase])
+    return int(limit if dynamic else size * config.max_sequence_length)
+
+
+def as_in_verl(config: Config) -> tuple[Config, list[Change]]:
+    """The nearest config that verl runs as it is written, and the changes that lead to it."""
+    changes = []
+    for rule in (
+        algorithm_changes,
+        _critic_batching,
+        _tied_batching,
+        _dividing_sizes,
+        _sampling,
+        _entropy_chunks,
+    ):
+        for fact, values in rule(config):
+            if values := {key: value for key, value in values.items() if value != config.value(key)}:
+                config = config.with_values(values)
+                changes.append((fact, values))
+    return config, changes
+
+
+def data_parallel_size(config: Config, phase: str) -> int:
+    """How many parts verl splits the batch of this pass into."""
+    return config.world_size // roles(config)[PHASE_ROLE[phase]].ulysses
+
+
+def _critic_batching(config: Config) -> Iterator[Change]:
+    if "critic" in roles(config):
+        dynamic, limit, _ = BATCHING_KEYS[Phase.UPDATE_CRITIC]
+        tokens = micro_batch_tokens(config, Phase.UPDATE_CRITIC)
+        yield "verl ignores the critic's micro-batch size", {dynamic: True, limit: tokens}
+
+
+def _tied_batching(config: Config) -> Iterator[Change]:
+    fact = "verl batches the old log-probs as it does the update"
+    dynamic, limit, size = BATCHING_KEYS[Phase.OLD_LOG_PROB]
+    if config.actor_rollout_ref.actor.use_dynamic_bsz:
+        yield fact, {dynamic: True, limit: micro_batch_tokens(config, Phase.OLD_LOG_PROB)}
+        return
+    yield fact, {dynamic: False, size: _sequences_that_fit(config, Phase.OLD_LOG_PROB)}
+    if "ref" in roles(config):
+        fact = "verl asks for the reference model's micro-batch size whenever the update has one"
+        yield fact, {BATCHING_KEYS[Phase.REF][2]: _sequences_that_fit(config, Phase.REF)}
+
+
+def _sequences_that_fit(config: Config, phase: str) -> int:
+    return max(1, micro_batch_tokens(config, phase) // config.max_sequence_length)
+
+
+def _dividing_sizes(config: Config) -> Iterator[Change]:
+    """Lower each micro-batch size until it divides a rank's batch, as verl asserts."""
+    built, responses = roles(config), config.actor_rollout_ref.rollout.n
+    # verl pads the batch to a whole number of every model's mini-batches.
+    multiple = math.lcm(*(role.learner.ppo_mini_batch_size for role in built.values() if role.learner))
+    batch = math.ceil(config.data.train_batch_size / multiple) * multiple
+    mini_batch = config.actor_rollout_ref.actor.ppo_mini_batch_size
+    for phase, prompts in ((Phase.OLD_LOG_PROB, batch), (Phase.REF, batch), (Phase.UPDATE_ACTOR, mini_batch)):
+        dynamic, _, size = BATCHING_KEYS[phase]
+        if PHASE_ROLE[phase] in built and not config.value(dynamic):
+            sequences = math.ceil(prompts * responses / data_parallel_size(config, phase))
+            largest = min(config.value(size), sequences)
+            divisor = next(number for number in range(largest, 0, -1) if sequences % number == 0)
+            yield (
+                f"verl needs a micro-batch size that divides a rank's {sequences} sequences",
+                {size: divisor},
+            )
+
+
+def _sampling(config: Config) -> Iterator[Change]:
+    rollout, fact = config.actor_rollout_ref.rollout, "verl ignores do_sample"
+    yield "verl has no transformers engine", {f"{ROLLOUT}.name": "vllm"}
+    if not rollout.do_sample:  # verl also divides the logits of its training passes by this temperature
+        yield fact, {f"{ROLLOUT}.top_k": 1, f"{ROLLOUT}.temperature": 1.0}
+    if not rollout.val_kwargs.do_sample:
+        yield fact, {f"{ROLLOUT}.val_kwargs.temperature": 0.0}
+
+
+def _entropy_chunks(config: Config) -> Iterator[Change]:
+    if not config.value(f"{MODEL}.use_fused_kernels"):
+        fact = "verl reads the entropy's chunk size only with chunking on and entropy checkpointing off"
+        yield (
+            fact,
+            {f"{ACTOR}.entropy_from_logits_with_chunking": True, f"{ACTOR}.entropy_checkpointing": False},
+        )

@@ -1,0 +1,1 @@
+"""Scoring responses with the user's function, a built-in scorer or a reward model."""

@@ -1,0 +1,69 @@
+"""Keeping tensors on the host between the phases that use them."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from trainer.parallel.transfer import PinnedBytes, Transfer
+
+
+class HostOffload:
+    """Moves a set of tensors to the host and back.
+
+    It empties and refills their storage in place, so FSDP2's views of it stay valid.
+    """
+
+    def __init__(self, tensors: Callable[[], list[Tensor]], device: torch.device) -> None:
+        self._tensors, self._device = tensors, device
+        self._host: PinnedBytes | None = None
+        self._sizes: list[int] = []
+        self._arriving: Transfer | None = None
+        self._host_is_current = False
+        self.offloaded = False
+
+    def changed(self) -> None:
+        """The tensors were written to, so the next ``offload`` must copy them."""
+        self._host_is_current = False
+
+    def offload(self) -> None:
+        """Free the tensors' memory on the device, after copying them to the host if they have changed."""
+        if self.offloaded:
+            return
+        self.wait()
+        if self._host is None:
+            self._sizes = [storage.nbytes() for storage in self._storages()]
+            self._host = PinnedBytes(sum(self._sizes), self._device)
+        if not self._host_is_current:
+            Transfer(
+                zip(self._host.bytes.split(self._sizes), self._bytes(), strict=True), self._device
+            ).wait()
+        for storage in self._storages():
+            storage.resize_(0)
+        self.offloaded = self._host_is_current = True
+
+    def fetch(self) -> None:
+        """Start the way back. ``wait`` must come before any use."""
+        if not self.offloaded or self._host is None:
+            return
+        for storage, size in zip(self._storages(), self._sizes, strict=True):
+            storage.resize_(size)
+        pairs = zip(self._bytes(), self._host.bytes.split(self._sizes), strict=True)
+        self._arriving, self.offloaded = Transfer(pairs, self._device), False
+
+    def wait(self) -> None:
+        self.fetch()
+        if self._arriving is not None:
+            self._arriving.wait()
+            self._arriving = None
+
+    def release(self) -> None:
+        """Stay on the device from now on, and give the host's copy up."""
+        self.wait()
+        self._host, self._host_is_current = None, False
+
+    def _storages(self) -> list[torch.UntypedStorage]:
+        return [tensor.untyped_storage() for tensor in self._tensors()]
+
+    def _bytes(self) -> list[Tensor]:
+        return [torch.empty(0, dtype=torch.uint8, device=each.device).set_(each) for each in self._storages()]

@@ -1,0 +1,126 @@
+"""One of the job's models: its shards, its optimizer, and where they are just now."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pkgutil import resolve_name
+
+import torch
+from torch import Tensor, nn
+
+from trainer.batching.batch import Batch
+from trainer.batching.micro_batches import MicroBatchPlanner
+from trainer.batching.packing import Pack
+from trainer.config.roles import Batching, RoleConfig
+from trainer.models.attention import attend
+from trainer.models.decoder import Execution, Recompute
+from trainer.models.ops import LigerOps, PlainOps, has_fast_kernels
+from trainer.models.source import ModelSource
+from trainer.models.weights import fill
+from trainer.parallel.optimizer import ShardedAdamW
+from trainer.parallel.sharding import local, shard, shard_count
+from trainer.parallel.ulysses import Ulysses
+from trainer.parallel.world import World
+from trainer.runtime.offload import HostOffload
+from trainer.specs.families import FAMILIES, HeadKind
+
+HEADS: dict[str, HeadKind] = {
+    "actor": "language",
+    "ref": "language",
+    "critic": "value",
+    "reward_model": "reward",
+}
+
+
+class Role:
+    """The actor, the critic, the reference model or the reward model, sharded over the ranks."""
+
+    def __init__(
+        self,
+        config: RoleConfig,
+        source: ModelSource,
+        world: World,
+        dtype: torch.dtype,
+        seed: int,
+        heartbeat: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.source, self.world, self.heartbeat = source, world, heartbeat
+        family, head = FAMILIES[source.shape.family], HEADS[config.name]
+        with torch.device("meta"):
+            self.model: nn.Module = resolve_name(family.builder)(source, head)
+        if config.learner is None:  # no master copy for a model that is never updated
+            self.model.to(dtype)
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_(config.learner is not None and family.trains(name))
+        self.units = shard(self.model, family.units(source.shape, head), config.fsdp, world, dtype)
+        self.model.to_empty(device="cpu" if config.fsdp.offload_policy else world.device)
+        new_head = config.name == "critic"
+        fill(self.model, source.files, new_head=new_head, seed=seed, device=world.device, heartbeat=heartbeat)
+        self._rotary = source.rotary(world.device)
+
+        replicas = world.size // shard_count(config.fsdp, world)
+        self.optimizer = optimizer = ShardedAdamW(self.model, world, replicas) if config.learner else None
+        parameters = list(self.model.parameters())
+        self.weights = HostOffload(lambda: [local(parameter) for parameter in parameters], world.device)
+        self.state = HostOffload(optimizer.local_state if optimizer else list, world.device)
+        self.rounds = 0  # PPO steps that updated it, which is what the schedule counts
+        self.skipped = 0  # updates in a row with a non-finite gradient
+        self.configure(config)
+
+    def accepts(self, config: RoleConfig) -> bool:
+        """Whether ``configure`` can take these settings, or the model must be sharded anew."""
+        now, then = self.config.fsdp, config.fsdp
+        return (now.offload_policy, now.fsdp_size) == (then.offload_policy, then.fsdp_size)
+
+    def configure(self, config: RoleConfig) -> None:
+        """Apply new speed settings that need no resharding."""
+        self.config = config
+        model, device = config.model, self.world.device
+        self._execution = Execution(
+            ops=LigerOps() if model.use_liger and has_fast_kernels(device, "liger_kernel") else PlainOps(),
+            attend=Ulysses(self.world, config.ulysses, attend).attend if config.ulysses > 1 else attend,
+            recompute=self._recompute(),
+            offload_activations=model.enable_activation_offload,
+            head_chunk=config.head_chunk,
+            fused_head=model.use_fused_kernels and has_fast_kernels(device, "triton"),
+        )
+        self.offload()
+
+    def _recompute(self) -> tuple[Recompute, ...]:
+        model, layers = self.config.model, self.source.shape.layers
+        if not model.enable_gradient_checkpointing:
+            return tuple("nothing" for _ in range(layers))
+        whole = math.ceil(model.gradient_checkpointing_share * layers - 1e-9)
+        return tuple("all" if layer < whole else "cheap" for layer in range(layers))
+
+    def __call__(self, pack: Pack, temperature: float, sum_pi_squared: bool = False) -> tuple[Tensor, ...]:
+        execution = replace(self._execution, sum_pi_squared=sum_pi_squared)
+        return self.model(pack, execution, self._rotary, temperature)
+
+    def planner(self, batch: Batch, batching: Batching) -> MicroBatchPlanner:
+        model = self.config.model
+        return MicroBatchPlanner(
+            batch, batching, self.config.ulysses, not model.use_remove_padding, model.share_prompts
+        )
+
+    @property
+    def offloads_weights(self) -> bool:
+        return self.config.fsdp.param_offload and not self.config.fsdp.offload_policy
+
+    @property
+    def offloads_state(self) -> bool:
+        return self.config.fsdp.optimizer_offload and not self.config.fsdp.offload_policy
+
+    def offload(self, *, keep_weights: bool = False) -> None:
+        """Send to the host what the settings keep there between phases."""
+        if self.offloads_state:
+            self.state.offload()
+        if self.offloads_weights and not keep_weights:
+            self.weights.offload()
+
+    def restore(self) -> None:
+        """Bring back for good what the settings no longer keep on the host."""
+        if not self.offloads_state:
+            self.state.release()
+        if not self.offloads_weights:
+            self.weights.release()

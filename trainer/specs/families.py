@@ -1,0 +1,138 @@
+"""The registry of model families, and the sizes and tensors of one model."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any, Literal
+
+#: What a model puts out for each token: a log-prob and an entropy, a value, or a reward.
+HeadKind = Literal["language", "value", "reward"]
+Dimensions = tuple[int, ...]
+#: The fields of a model's ``config.json``.
+Fields = Mapping[str, Any]
+
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes and options of a decoder, from which its tensors, its memory and its work follow."""
+
+    family: str
+    hidden: int
+    intermediate: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    tied: bool
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+
+    @cached_property
+    def layer_parameters(self) -> int:
+        return sum(map(math.prod, FAMILIES[self.family].layer_tensors(self).values()))
+
+    @property
+    def embedding_parameters(self) -> int:
+        return self.vocab * self.hidden
+
+    def parameters(self, language_head: bool = True) -> int:
+        tables = 2 if language_head and not self.tied else 1
+        return self.layers * self.layer_parameters + tables * self.embedding_parameters + self.hidden
+
+    def tensors(self) -> Iterator[tuple[str, Dimensions]]:
+        """The language model's parameters under transformers' names, in the order of their modules."""
+        yield f"{EMBEDDING}.weight", (self.vocab, self.hidden)
+        layer = FAMILIES[self.family].layer_tensors(self)
+        for index in range(self.layers):
+            yield from ((f"model.layers.{index}.{name}", size) for name, size in layer.items())
+        yield "model.norm.weight", (self.hidden,)
+        if not self.tied:
+            yield f"{HEAD}.weight", (self.vocab, self.hidden)
+
+
+def _dense_layer(shape: Shape) -> dict[str, Dimensions]:
+    def linear(name: str, rows: int, columns: int, bias: bool) -> dict[str, Dimensions]:
+        return {f"{name}.weight": (rows, columns)} | ({f"{name}.bias": (rows,)} if bias else {})
+
+    hidden, queries, keys = shape.hidden, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    head_norms = ("self_attn.q_norm.weight", "self_attn.k_norm.weight") if shape.qk_norm else ()
+    return {
+        "input_layernorm.weight": (hidden,),
+        **linear("self_attn.q_proj", queries, hidden, shape.qkv_bias),
+        **linear("self_attn.k_proj", keys, hidden, shape.qkv_bias),
+        **linear("self_attn.v_proj", keys, hidden, shape.qkv_bias),
+        **linear("self_attn.o_proj", hidden, queries, shape.out_bias),
+        **dict.fromkeys(head_norms, (shape.head_dim,)),
+        "post_attention_layernorm.weight": (hidden,),
+        **linear("mlp.gate_proj", shape.intermediate, hidden, shape.mlp_bias),
+        **linear("mlp.up_proj", shape.intermediate, hidden, shape.mlp_bias),
+        **linear("mlp.down_proj", hidden, shape.intermediate, shape.mlp_bias),
+    }
+
+
+def _layer_units(shape: Shape, head: HeadKind) -> list[str]:
+    """A tied table is used twice in a pass, so it stays with the root and is gathered once."""
+    layers = [f"model.layers.{index}" for index in range(shape.layers)]
+    if head != "language":
+        return [EMBEDDING, *layers]
+    return layers if shape.tied else [EMBEDDING, *layers, HEAD]
+
+
+@dataclass(frozen=True)
+class FamilySpec:
+    """A kind of model. The defaults describe the fast decoder, which is Llama's block."""
+
+    causal_class: str  # transformers' class, which a saved model names
+    #: The fields of ``Shape`` that this family decides in its own way.
+    options: Callable[[Fields], dict[str, Any]] = field(default=lambda fields: {})
+    #: Builds the model on the meta device, as ``module:name``. It is given a ``ModelSource`` and a head.
+    builder: str = "trainer.models.decoder:build_decoder"
+    #: The modules that FSDP2 gathers one at a time, in the order in which they run.
+    units: Callable[[Shape, HeadKind], list[str]] = _layer_units
+    layer_tensors: Callable[[Shape], dict[str, Dimensions]] = _dense_layer
+    #: Patterns of the parameters that the actor and the critic train.
+    trained: tuple[str, ...] = ("*",)
+
+    def trains(self, parameter: str) -> bool:
+        return any(fnmatchcase(parameter, pattern) for pattern in self.trained)
+
+
+def _attention_bias(fields: Fields) -> dict[str, Any]:
+    return dict.fromkeys(("qkv_bias", "out_bias"), bool(fields.get("attention_bias")))
+
+
+#: By ``model_type`` in ``config.json``.
+FAMILIES = {
+    "llama": FamilySpec(
+        "LlamaForCausalLM",
+        lambda fields: _attention_bias(fields) | {"mlp_bias": bool(fields.get("mlp_bias"))},
+    ),
+    "qwen2": FamilySpec("Qwen2ForCausalLM", lambda fields: {"qkv_bias": True}),
+    "qwen3": FamilySpec(
+        "Qwen3ForCausalLM",
+        lambda fields: _attention_bias(fields) | {"qk_norm": True, "head_dim": fields.get("head_dim") or 128},
+    ),
+}
+
+
+def shape_of(fields: Fields) -> Shape:
+    """The shape of the model that a ``config.json`` of a known family describes."""
+    family, heads = fields["model_type"], fields["num_attention_heads"]
+    common = {
+        "hidden": fields["hidden_size"],
+        "intermediate": fields["intermediate_size"],
+        "layers": fields["num_hidden_layers"],
+        "heads": heads,
+        "kv_heads": fields.get("num_key_value_heads") or heads,
+        "head_dim": fields.get("head_dim") or fields["hidden_size"] // heads,
+        "vocab": fields["vocab_size"],
+        "tied": bool(fields.get("tie_word_embeddings")),
+    }
+    return Shape(family, **common | FAMILIES[family].options(fields))

@@ -1,0 +1,1 @@
+"""Files, signals and container limits: what the trainer needs from the operating system."""

@@ -1,0 +1,1 @@
+"""Starting, watching and reaping ranks, for trials and runs alike."""

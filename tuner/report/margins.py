@@ -1,0 +1,53 @@
+"""How much memory the best config leaves spare, on a GPU and on a whole node's host."""
+
+from dataclasses import dataclass
+
+from tuner.records import StudyRecord
+from tuner.report.comparison import Comparison
+from tuner.report.series import worst_case
+
+
+@dataclass(frozen=True)
+class Margin:
+    """The memory that a config needs in one place, and how much there is."""
+
+    place: str
+    need_gib: float
+    size_gib: float
+    ranks: int = 1  # above 1, the need is an estimate: one emulated rank's, times this many
+
+    @property
+    def spare_gib(self) -> float:
+        return self.size_gib - self.need_gib
+
+    @property
+    def used(self) -> float:
+        """The fraction that is needed, which is above 1 if the config does not fit."""
+        return self.need_gib / self.size_gib
+
+
+def host_scale(study: StudyRecord) -> int:
+    """What turns measured host memory into a node's. Under emulation, only one of its ranks ran."""
+    return study.job.trainer.n_gpus_per_node if study.method.emulated else 1
+
+
+def node_host_gib(study: StudyRecord, measured_gib: float | None) -> float | None:
+    """The host memory of all of a node's ranks."""
+    return None if measured_gib is None else measured_gib * host_scale(study)
+
+
+def margins(study: StudyRecord, comparison: Comparison) -> list[Margin]:
+    """The GPU's margin and the host's, where each is known, at the best config's highest measurement."""
+    after, hardware = comparison.after, study.hardware
+    if after is None:
+        return []
+    on_gpu = [after.need_gib, study.result.worst_case_need_gib if study.result else None]
+    on_host = [phase.host_gib for phase in (*after.phases.values(), *worst_case(study, after.trial).values())]
+    found = []
+    if hardware.card_gib and any(on_gpu):
+        place = "GPU" if hardware.device == "cuda" else "rank"
+        found.append(Margin(place, max(filter(None, on_gpu)), hardware.card_gib))
+    if any(on_host):
+        ranks = host_scale(study)
+        found.append(Margin("host", ranks * max(filter(None, on_host)), hardware.host_gib, ranks))
+    return found
