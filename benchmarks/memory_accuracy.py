@@ -15,7 +15,7 @@ from trainer.config.roles import phases
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.pretrained.checks import checked_shapes
-from tuner.estimate.memory import MemoryModel
+from tuner.estimate.memory.model import MemoryModel
 from tuner.records import StudyRecord, load_study
 
 Trial = tuple[Config, dict[str, float]]  # with each measured phase's required memory

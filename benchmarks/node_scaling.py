@@ -16,7 +16,7 @@ from trainer.config.roles import batching, phases
 from trainer.config.schema import Config
 from trainer.pretrained.checks import checked_shapes
 from trainer.specs.phases import BATCHING_KEYS
-from tuner.estimate.memory import MemoryModel
+from tuner.estimate.memory.model import MemoryModel
 from tuner.estimate.plan import Machine, Plan
 from tuner.launch.node import NodeReport
 from tuner.records import Hardware

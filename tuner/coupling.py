@@ -13,7 +13,7 @@ from trainer.config.schema import Config
 from trainer.config.verl.differences import micro_batch_tokens, why_left_out
 from trainer.config.verl.export import assignments
 from trainer.specs.phases import BATCHING_KEYS, PHASE_ROLE, UPDATES, Phase
-from tuner.estimate.micro_batch import fullest
+from tuner.estimate.memory.micro_batch import fullest
 from tuner.space.declaration import LESS, MORE, Knob
 from tuner.space.knobs import KEYS, KNOBS
 

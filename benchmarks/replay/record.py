@@ -10,7 +10,7 @@ from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.rollout.settings import engine_settings
 from trainer.specs.phases import BATCHING_KEYS, ENGINE_PHASES
 from trainer.system.files import replace_file
-from tuner.estimate.memory import MemoryModel
+from tuner.estimate.memory.model import MemoryModel
 from tuner.records import Knobs
 from tuner.search.observations import MARGIN
 from tuner.search.runner import Pool

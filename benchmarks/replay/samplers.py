@@ -12,7 +12,7 @@ import optuna
 from benchmarks.replay.table import Table, cell, pool_generation, settings
 from trainer.config.rehearsal import Lengths
 from trainer.specs.phases import Phase
-from tuner.estimate.memory import MemoryModel
+from tuner.estimate.memory.model import MemoryModel
 from tuner.records import Knobs
 from tuner.search.observations import MAX_RETRIES, Limits
 from tuner.search.proposer import Proposer

@@ -10,7 +10,7 @@ from trainer.config.rehearsal import Lengths
 from trainer.config.schema import Config
 from trainer.pretrained.checks import checked_shapes
 from trainer.specs.phases import BATCHING_KEYS, ENGINE_PHASES, UPDATES, Phase
-from tuner.estimate.memory import MemoryModel
+from tuner.estimate.memory.model import MemoryModel
 from tuner.records import Hardware, Knobs
 from tuner.search.costs import Costs
 from tuner.search.observations import Limits, Observations

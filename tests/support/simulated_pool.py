@@ -10,7 +10,7 @@ from trainer.config.roles import batching, phases, roles
 from trainer.pretrained.model_config import load_shape
 from trainer.rollout.settings import engine_settings
 from trainer.specs.phases import BATCHING_KEYS, PHASE_ROLE, UPDATES
-from tuner.estimate.memory import MemoryModel
+from tuner.estimate.memory.model import MemoryModel
 from tuner.records import Hardware
 from tuner.search.describe import new_study
 from tuner.search.driver import Goal, Search

@@ -7,7 +7,7 @@ from typing import Any
 from trainer.config.rules import longest_sequence, problems, shape_problems
 from trainer.config.schema import Config
 from trainer.specs.phases import Phase
-from tuner.estimate.memory import MemoryModel
+from tuner.estimate.memory.model import MemoryModel
 from tuner.space.declaration import Knob, Memory, Slowdown
 from tuner.space.knobs import DECLARED, KEYS, KNOBS, LEARNERS, memory_savers
 from tuner.space.savings import UTILIZATIONS

@@ -7,7 +7,7 @@ from typing import Any, Self
 from trainer.config.schema import Config
 from trainer.pretrained.checks import checked_shapes
 from tuner.estimate.advice import cheapest_fix
-from tuner.estimate.memory import MemoryModel, PhaseMemory
+from tuner.estimate.memory.model import MemoryModel, PhaseMemory
 from tuner.space.definition import HEADROOM
 
 

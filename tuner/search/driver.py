@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from trainer.config.rehearsal import Lengths
 from trainer.config.secrets import MASK
 from tuner.control import controlled_result
-from tuner.estimate.memory import MemoryModel
+from tuner.estimate.memory.model import MemoryModel
 from tuner.records import StudyRecord, TrialRecord
 from tuner.search import failure, lengths
 from tuner.search.budget import MIN_ROUNDS, Budget, show_duration

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from trainer.config.roles import engine_spec
 from trainer.specs.phases import BATCHING_KEYS, Phase
-from tuner.estimate.memory import MemoryModel
+from tuner.estimate.memory.model import MemoryModel
 from tuner.records import CheckRecord, ConfirmationRecord, Knobs, TrialRecord
 from tuner.space.space import Inputs, Space
 from tuner.trials.protocol import BROKEN, PhaseResult

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from trainer.config.rehearsal import Lengths
 from trainer.specs.phases import BATCHING_KEYS, Phase
-from tuner.estimate.memory import MemoryModel
+from tuner.estimate.memory.model import MemoryModel
 from tuner.records import Knobs, StudyRecord, TrialRecord
 from tuner.search.costs import Costs
 from tuner.search.observations import MAX_RETRIES, TIE, Limits, Observations

@@ -13,7 +13,7 @@ from trainer.runtime.passes import Pass
 from trainer.runtime.role import Role
 from trainer.specs.phases import PHASE_ROLE, UPDATES, Phase
 from trainer.step import Step
-from tuner.estimate import micro_batch
+from tuner.estimate.memory import micro_batch
 
 
 def stress(step: Step, phase: str) -> None:

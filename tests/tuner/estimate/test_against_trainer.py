@@ -15,8 +15,8 @@ from trainer.config.roles import roles
 from trainer.pretrained.model_config import load_shape
 from trainer.specs.presets import presets
 from trainer.units import GIB
-from tuner.estimate.layout import Layout
-from tuner.estimate.memory import MemoryModel
+from tuner.estimate.memory.layout import Layout
+from tuner.estimate.memory.model import MemoryModel
 
 ROOT = Path(__file__).parents[3]
 SHAPE = {

@@ -8,7 +8,7 @@ from trainer.config.rules import problems
 from trainer.pretrained.model_config import load_shape
 from trainer.units import GIB
 from tuner.estimate.advice import cheapest_fix
-from tuner.estimate.memory import MemoryModel
+from tuner.estimate.memory.model import MemoryModel
 
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "rollout"))
 FSDP = f"{ACTOR}.fsdp_config"

@@ -9,7 +9,7 @@ from trainer.batching.micro_batches import MicroBatchPlanner
 from trainer.batching.packing import pack
 from trainer.config.load import load_job
 from trainer.config.roles import batching, roles
-from tuner.estimate.micro_batch import fullest
+from tuner.estimate.memory.micro_batch import fullest
 
 PROMPT, RESPONSE, N = 200, 100, 4
 

@@ -11,7 +11,7 @@ from trainer.config.roles import roles
 from trainer.errors import InputError
 from trainer.pretrained.model_config import load_shape
 from tuner.cli import plan
-from tuner.estimate.memory import MemoryModel
+from tuner.estimate.memory.model import MemoryModel
 from tuner.hardware import HOST_LIMIT_VARIABLE, GpuInfo
 from tuner.records import save_study
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.simulated_pool import SimulatedPool, make_space, search
 from trainer.config.rehearsal import Lengths
-from tuner.estimate.memory import MemoryModel
+from tuner.estimate.memory.model import MemoryModel
 from tuner.report.page import render
 from tuner.search.describe import limits_of
 from tuner.search.proposer import Proposer

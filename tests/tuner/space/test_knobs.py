@@ -5,7 +5,7 @@ import pytest
 from tests.support.simulated_pool import make_space
 from trainer.config.keys import FIELDS
 from trainer.rollout.settings import engine_settings
-from tuner.estimate.memory import MemoryModel
+from tuner.estimate.memory.model import MemoryModel
 from tuner.space.knobs import DECLARED, KNOBS, memory_savers
 
 #: A job in which every knob has memory left to save.

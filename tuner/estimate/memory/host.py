@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from tuner.estimate.activations import BlockMemory
-from tuner.estimate.layout import FP32, Layout
-from tuner.estimate.micro_batch import MicroBatch
+from tuner.estimate.memory.activations import BlockMemory
+from tuner.estimate.memory.layout import FP32, Layout
+from tuner.estimate.memory.micro_batch import MicroBatch
 
 
 def offloaded(layout: Layout) -> float:

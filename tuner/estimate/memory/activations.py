@@ -2,8 +2,8 @@
 
 import math
 
-from tuner.estimate.layout import FP32, Layout
-from tuner.estimate.micro_batch import MicroBatch
+from tuner.estimate.memory.layout import FP32, Layout
+from tuner.estimate.memory.micro_batch import MicroBatch
 
 INDEX = 8
 

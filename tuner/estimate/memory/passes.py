@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from tuner.estimate.activations import BlockMemory, inputs, logits
-from tuner.estimate.layout import FP32, Layout
-from tuner.estimate.micro_batch import MicroBatch
+from tuner.estimate.memory.activations import BlockMemory, inputs, logits
+from tuner.estimate.memory.layout import FP32, Layout
+from tuner.estimate.memory.micro_batch import MicroBatch
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from trainer.config.roles import engine_ranks, engine_spec, round_size
 from trainer.config.schema import Config
 from trainer.rollout.settings import temperature_of
 from trainer.units import GIB
-from tuner.estimate.layout import FP32, Layout
-from tuner.estimate.passes import Moment
+from tuner.estimate.memory.layout import FP32, Layout
+from tuner.estimate.memory.passes import Moment
 
 #: Bytes for each logit in a sampler without fused kernels: itself, and four tensors in fp32.
 SAMPLING = 2 + 4 * FP32

@@ -8,13 +8,13 @@ from trainer.config.schema import Config
 from trainer.specs.families import Shape
 from trainer.specs.phases import BATCHING_KEYS, ENGINE_PHASES, PHASE_ROLE, UPDATES, Phase, RoleName
 from trainer.units import GIB
-from tuner.estimate import host, passes
-from tuner.estimate.allowances import CPU_PROCESS, CUDA_RUNTIME, GPU_PROCESS
-from tuner.estimate.correction import Correction
-from tuner.estimate.engine import EngineMemory
-from tuner.estimate.layout import Layout
-from tuner.estimate.micro_batch import fullest
-from tuner.estimate.passes import Moment
+from tuner.estimate.memory import host, passes
+from tuner.estimate.memory.allowances import CPU_PROCESS, CUDA_RUNTIME, GPU_PROCESS
+from tuner.estimate.memory.correction import Correction
+from tuner.estimate.memory.engine import EngineMemory
+from tuner.estimate.memory.layout import Layout
+from tuner.estimate.memory.micro_batch import fullest
+from tuner.estimate.memory.passes import Moment
 
 #: Rank 0 collects this much of the actor for each file that it saves.
 SAVED_FILE = 2 * GIB

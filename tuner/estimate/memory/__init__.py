@@ -1,0 +1,1 @@
+"""The memory model: what each phase needs on the GPU and on the host."""
