@@ -46,6 +46,30 @@ class Shape:
         tables = 2 if language_head and not self.tied else 1
         return self.layers * self.layer_parameters + tables * self.embedding_parameters + self.hidden
 
+    def active_parameters(self, language_head: bool = True, tokens: float = 1) -> int:
+        """The weights that a step over this many tokens multiplies by. Only experts depend on ``tokens``."""
+        return self.layers * self.layer_parameters + language_head * self.embedding_parameters
+
+    def flops_per_token(self, language_head: bool = True) -> int:
+        """The work of a forward pass on one token, without attention: two operations for each weight."""
+        return 2 * self.active_parameters(language_head)
+
+    def attention_flops(self, length: float) -> float:
+        """The work of causal attention in a forward pass over one whole sequence."""
+        return 2 * self.layers * self.heads * self.head_dim * length**2
+
+    def kv_bytes_per_token(self, width: int, ranks: int = 1) -> int:
+        """What one token takes in the cache of each of an engine's ranks, at ``width`` bytes a number."""
+        return 2 * width * self.layers * math.ceil(self.kv_heads / ranks) * self.head_dim
+
+    def linears(self) -> dict[str, tuple[int, int]]:
+        """The output and input size of each linear module in the layers, by its full name."""
+        return {
+            name.removesuffix(".weight"): (size[0], size[1])
+            for name, size in self.tensors()
+            if len(size) == 2 and name.startswith("model.layers.")
+        }
+
     def tensors(self) -> Iterator[tuple[str, Dimensions]]:
         """The language model's parameters under transformers' names, in the order of their modules."""
         yield f"{EMBEDDING}.weight", (self.vocab, self.hidden)
