@@ -36,6 +36,16 @@ State = Literal["running", "interrupted", "finished", "nothing_fits", "failed"]
 #: ``no_baseline``     the user's settings do not run, so there is no gain to state
 #: ``baseline_unsafe`` they run, but not in the worst case with the headroom: the winner stands at any gain
 Verdict = Literal["faster", "keep", "no_baseline", "baseline_unsafe"]
+#: Why the trials ended: no trial was worth its cost, ``--trials`` or ``--budget`` was reached, every config
+#: that may fit had been tried, or the trials kept crashing.
+Stop = Literal["converged", "trials", "budget", "exhausted", "errors"]
+#: ``not_applicable``  the knob does nothing for this job, so it is not in the space
+#: ``inactive``        the best config's other knobs leave it no effect
+#: ``no_room``         its faster values are predicted not to fit
+#: ``no_gain``         no other value is predicted to be faster
+#: ``small_gain``      the predicted gain was not worth the cost of a trial
+#: ``stopped``         it was worth a trial, but the search ended first
+Skipped = Literal["not_applicable", "inactive", "no_room", "no_gain", "small_gain", "stopped"]
 
 
 class Hardware(BaseModel):
@@ -47,7 +57,8 @@ class Hardware(BaseModel):
     memory_kind: Literal["nvml", "resident"]
     card_gib: float | None  # the size of the target GPU; on CPU, the limit per rank if there is one
     headroom_gib: float  # withheld from every trial but the first
-    host_gib: float
+    host_gib: float  # of the machine that was measured
+    target_host_gib: float | None = None  # from ``--host-memory``; see ``StudyRecord.target_host_gib``
 
     @property
     def usable_gib(self) -> float | None:
@@ -98,7 +109,7 @@ class TrialRecord(BaseModel):
     failed_phase: str | None = None
     seconds: float = 0.0  # wall time
     start_seconds: float = 0.0  # of ``seconds``: starting workers and building models
-    origin: str = ""  # what proposed it: baseline, least change, leanest, model, tpe, grid or combined
+    origin: str = ""  # what proposed it: ``baseline``, the sampler's name, or ``combined``
     phases: dict[str, PhaseResult] = {}  # at the job's real batch; after a failure, those that ended
     reused: list[str] = []  # of ``phases``: measured by an earlier trial with the same inputs
     predicted_gib: dict[str, float] = {}  # each phase's required memory, as predicted before the trial
@@ -127,7 +138,7 @@ class CheckRecord(BaseModel):
 
 
 class Repeat(BaseModel):
-    """One whole step, timed in a confirmation run."""
+    """One step, timed in a confirmation run. If only a part of it ran, the times are scaled to the whole."""
 
     seconds: float
     phases: dict[str, PhaseResult]
@@ -161,6 +172,14 @@ class Measured(BaseModel):
     wait_share: float = 0.0  # fraction of the step spent waiting for ranks, outside FSDP2, Ulysses and vLLM
 
 
+class ChangeReason(BaseModel):
+    """What the study's models predict if one changed knob of ``best.yaml`` goes back to the user's value."""
+
+    required: bool  # the config would not fit, or could not run
+    saved_seconds: float | None = None  # per step, by the change; None if the config could not run without it
+    saved_gib: float | None = None  # of required memory, in the phase where the change saves the most
+
+
 class Result(BaseModel):
     """The config that a finished study chose, and how it compares with the user's settings."""
 
@@ -179,6 +198,33 @@ class Result(BaseModel):
     predicted_step_seconds: float
     predicted_peak_gib: dict[str, float | None]
     worst_case_need_gib: float | None = None  # from the check that ``best.yaml`` passed
+    host_need_gib: float | None = None  # the host memory that a whole node must have for ``best.yaml``
+    confirmed_fraction: float = 1.0  # the part of a step that each confirmation run timed
+    reasons: dict[str, ChangeReason] = {}  # for each key in ``changed``
+
+
+class UntriedKnob(BaseModel):
+    """A knob that no trial changed, with the models' prediction for its most promising other value."""
+
+    key: str
+    reason: Skipped
+    detail: str = ""  # under ``not_applicable``: why, as a clause such as "the job has no critic"
+    value: Value = None
+    saved_seconds: float | None = None  # per step, against the best config
+    need_gib: float | None = None
+
+    @property
+    def longer_search_could_help(self) -> bool:
+        return self.reason in ("small_gain", "stopped")
+
+
+class SearchRecord(BaseModel):
+    """How the trials were chosen, and what they left open."""
+
+    sampler: str
+    stopped: Stop
+    importances: dict[str, float] = {}  # Optuna's, by key, largest first; empty with too few trials
+    untried: list[UntriedKnob] = []
 
 
 class Summary(BaseModel):
@@ -200,6 +246,7 @@ class Summary(BaseModel):
     result: Result | None = None  # only when ``finished``
     checks: list[CheckRecord] = []
     finals: list[ConfirmationRecord] = []  # the confirmation runs
+    search: SearchRecord | None = None  # once the trials have ended
 
 
 class StudyRecord(Summary):
@@ -210,6 +257,12 @@ class StudyRecord(Summary):
     @property
     def best_config(self) -> Config | None:
         return self.job.with_values(self.result.knobs) if self.result else None
+
+    @property
+    def target_host_gib(self) -> float | None:
+        """The host memory of a node of the real job. None if the study ran on a stand-in and was not told."""
+        stand_in = self.method.emulated or self.method.gpu_memory_gib is not None
+        return self.hardware.target_host_gib or (None if stand_in else self.hardware.host_gib)
 
     @property
     def unsafe(self) -> set[int]:
