@@ -102,6 +102,7 @@ class Step:
         self.rank.engine.load(self.rank.actor_weights())
 
     def gen(self) -> None:
+        self.rank.engine.recorder.restart()
         if self.config.algorithm.filter_groups.enable:
             filled = DynamicSampler(self.request, self.rollouts, self.scorer).fill(self.source)
             self.prompts, self.batch, self._early_scores, self.rounds, metrics = filled
@@ -110,6 +111,7 @@ class Step:
             self.batch = self.rollouts.generate(self.request)
         if request := self.greedy_request:
             self.greedy = self.rollouts.generate(request)
+        self.costs[Phase.GEN].engine = self.rank.engine.recorder.take()
         self.rank.meter.read()
         self.rank.engine.sleep()
         if self._early_scores is None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from trainer.batching.batch import Ints
 from trainer.config.schema import Config, Rollout, Sampling
 from trainer.models.source import ModelSource
 from trainer.parallel.world import World
+from trainer.telemetry.activity import ActivityRecorder
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,14 @@ class Engine(ABC):
     @staticmethod  # noqa: B027
     def preload() -> None:
         """Import what starting the engine would, without touching the GPU."""
+
+    @cached_property
+    def recorder(self) -> ActivityRecorder:
+        """Where ``generate`` notes each of its steps."""
+        return ActivityRecorder()
+
+    def configure(self, config: Config) -> None:  # noqa: B027
+        """While asleep, take new values for the keys that the engine's spec lets change without a restart."""
 
     @abstractmethod
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:

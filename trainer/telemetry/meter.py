@@ -4,12 +4,14 @@ import ctypes
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
+from trainer.parallel.traffic import Communication
 from trainer.parallel.world import World
 from trainer.specs.phases import Phase
+from trainer.telemetry.activity import EngineActivity
 from trainer.telemetry.events import Events
 from trainer.telemetry.gpu import Gpu
 from trainer.telemetry.profiler import named_range
@@ -32,6 +34,8 @@ class Cost:
     reserved_gib: float | None = None
     retries: int = 0
     host_gib: float = 0.0
+    communication: Communication = field(default_factory=Communication)
+    engine: EngineActivity | None = None  # in generation
 
 
 class Meter:
