@@ -19,31 +19,52 @@ class HostOffload:
         self._host: PinnedBytes | None = None
         self._sizes: list[int] = []
         self._arriving: Transfer | None = None
+        self._leaving: Transfer | None = None
+        self._predecessor: HostOffload | None = None
         self._host_is_current = False
         self.offloaded = False
 
+    @property
+    def nbytes(self) -> int:
+        """The memory that the tensors take while they are on the device."""
+        return sum(self._sizes if self.offloaded else (storage.nbytes() for storage in self._storages()))
+
     def changed(self) -> None:
-        """The tensors were written to, so the next ``offload`` must copy them."""
+        """The tensors were written to, so the host's copy is out of date."""
         self._host_is_current = False
 
-    def offload(self) -> None:
-        """Free the tensors' memory on the device, after copying them to the host if they have changed."""
-        if self.offloaded:
+    def write_back(self) -> None:
+        """Start copying the tensors to the host, if they have changed. They may be read meanwhile."""
+        if self.offloaded or self._host_is_current:
             return
-        self.wait()
         if self._host is None:
             self._sizes = [storage.nbytes() for storage in self._storages()]
             self._host = PinnedBytes(sum(self._sizes), self._device)
-        if not self._host_is_current:
-            Transfer(
-                zip(self._host.bytes.split(self._sizes), self._bytes(), strict=True), self._device
-            ).wait()
+        pairs = zip(self._host.bytes.split(self._sizes), self._bytes(), strict=True)
+        self._leaving, self._host_is_current = Transfer(pairs, self._device), True
+
+    def offload(self) -> None:
+        """Free the tensors' memory on the device, once the host has their current values."""
+        if self.offloaded:
+            return
+        self.wait()
+        self.write_back()
+        if self._leaving is not None:
+            self._leaving.wait()
         for storage in self._storages():
             storage.resize_(0)
-        self.offloaded = self._host_is_current = True
+        self._leaving, self.offloaded = None, True
+
+    def follow(self, predecessor: "HostOffload") -> None:
+        """Let other tensors start for the host. The next ``fetch`` frees their memory, and then takes it."""
+        predecessor.write_back()
+        self._predecessor = predecessor
 
     def fetch(self) -> None:
-        """Start the way back. ``wait`` must come before any use."""
+        """Start the way to the device. ``wait`` must come before any use."""
+        if self._predecessor is not None:
+            self._predecessor.offload()
+            self._predecessor = None
         if not self.offloaded or self._host is None:
             return
         for storage, size in zip(self._storages(), self._sizes, strict=True):
@@ -60,7 +81,7 @@ class HostOffload:
     def release(self) -> None:
         """Stay on the device from now on, and give the host's copy up."""
         self.wait()
-        self._host, self._host_is_current = None, False
+        self._host, self._leaving, self._host_is_current = None, None, False
 
     def _storages(self) -> list[torch.UntypedStorage]:
         return [tensor.untyped_storage() for tensor in self._tensors()]

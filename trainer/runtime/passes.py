@@ -118,6 +118,7 @@ class Pass:
             root.set_requires_all_reduce(last or (settings.offload_policy and settings.accumulate_on_host))
             root.set_reshard_after_backward(last or settings.reshard_after_forward)
             packed, outputs = self._forward(micro_batch)
+            self.role.state.fetch()  # if it has waited for another model's to leave
             columns = {name: column[packed.cells] for name, column in self.columns.items()}
             inside = (packed.cells < len(self.batch.rows) * self.batch.width).float()
             mask = columns.get("response_mask", inside)

@@ -111,9 +111,9 @@ class Role:
     def offloads_state(self) -> bool:
         return self.config.fsdp.optimizer_offload and not self.config.fsdp.offload_policy
 
-    def offload(self, *, keep_weights: bool = False) -> None:
+    def offload(self, *, keep_weights: bool = False, keep_state: bool = False) -> None:
         """Send to the host what the settings keep there between phases."""
-        if self.offloads_state:
+        if self.offloads_state and not keep_state:
             self.state.offload()
         if self.offloads_weights and not keep_weights:
             self.weights.offload()
