@@ -2,6 +2,7 @@
 
 import math
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -19,6 +20,7 @@ from trainer.config.sources import split_arguments
 from trainer.errors import InputError
 from trainer.rollout.settings import engine_is_installed, require_engine
 from trainer.specs.engines import FALLBACK_ENGINE
+from tuner.estimate.time.rates import LINK_SPEEDS, Links
 from tuner.hardware import count_gpus
 from tuner.launch.node_check import check_node
 from tuner.records import LENGTHS_FILE
@@ -29,7 +31,7 @@ _USUAL_NODE = 8
 
 def _positive(value: float | None) -> float | None:
     if value is not None and not 0 < value < math.inf:
-        raise typer.BadParameter("give the GPU's memory in GiB, above 0.")
+        raise typer.BadParameter("give the memory in GiB, above 0.")
     return value
 
 
@@ -67,6 +69,31 @@ EmulateOption = Annotated[
 GpuMemoryOption = Annotated[
     float | None,
     typer.Option("--gpu-memory", metavar="GIB", callback=_positive, help="The memory of the target GPU."),
+]
+HostMemoryOption = Annotated[
+    float | None,
+    typer.Option(
+        "--host-memory",
+        metavar="GIB",
+        callback=_positive,
+        help="The host memory of one target node. Default: this machine's, unless it stands in for another.",
+    ),
+]
+LinkSpeedOption = Annotated[
+    str | None,
+    typer.Option(
+        "--link-speed",
+        metavar="nvlink|pcie|GB/S",
+        help="The speed between a node's GPUs, for projecting communication. Default: the GPU's own.",
+    ),
+]
+NetworkSpeedOption = Annotated[
+    str | None,
+    typer.Option(
+        "--network-speed",
+        metavar="infiniband|GB/S",
+        help="The speed between nodes per GPU, for projecting communication. Default: infiniband.",
+    ),
 ]
 
 
@@ -112,6 +139,22 @@ def rehearsal_from(
         gpu_memory_gib=gpu_memory,
         lengths=None if lengths is None else _forced_lengths(lengths, config),
     )
+
+
+def links_from(link_speed: str | None, network_speed: str | None) -> Links:
+    """Turn the flags --link-speed and --network-speed into ``Links``."""
+    return Links(
+        node=None if link_speed is None else _speed("--link-speed", link_speed),
+        network=_speed("--network-speed", "infiniband" if network_speed is None else network_speed),
+    )
+
+
+def _speed(flag: str, text: str) -> float:
+    with suppress(ValueError):
+        if 0 < (speed := LINK_SPEEDS.get(text.strip().lower()) or float(text)) < math.inf:
+            return speed
+    named = ", ".join(f"{name} ({speed:g})" for name, speed in LINK_SPEEDS.items())
+    raise InputError(f"{flag} takes gigabytes per second in each direction, or one of {named}, not {text!r}.")
 
 
 def _nodes_and_gpus(config: Config, visible: int) -> str:

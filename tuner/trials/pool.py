@@ -12,9 +12,12 @@ from trainer.errors import RunError
 from trainer.rollout.settings import engine_settings
 from tuner.launch.cluster import Cluster
 from tuner.launch.launcher import Launcher
+from tuner.launch.node import Task
 from tuner.launch.ranks import module_command
 from tuner.trials.protocol import Outcome, TrialRequest
 from tuner.trials.reports import merge
+
+OnPhase = Callable[[str], None]
 
 
 class WorkerPool:
@@ -33,10 +36,13 @@ class WorkerPool:
     def close(self) -> None:
         self.launcher.close()
 
-    def run(self, request: TrialRequest, log: Path, *, fresh: bool = False) -> Outcome:
+    def run(
+        self, request: TrialRequest, log: Path, *, fresh: bool = False, on_phase: OnPhase | None = None
+    ) -> Outcome:
         """Run a request, on new workers if ``fresh``, and append the ranks' output to ``log``.
 
         A failed trial is returned as an outcome. Only bad input, a lost node and an interrupt are raised.
+        ``on_phase`` is told the first rank's phase several times a second.
         """
         needs = _process_settings(request)
         fresh = fresh or needs != self._built_for
@@ -53,7 +59,7 @@ class WorkerPool:
 
         with file:
             try:
-                outcome = self._serve(request, fresh, show)
+                outcome = self._serve(request, fresh, show, on_phase)
             except BaseException:
                 self.close()
                 raise
@@ -64,18 +70,23 @@ class WorkerPool:
                 show(f"{outcome.status}{where}: {outcome.cause}\n")
         return outcome
 
-    def _serve(self, request: TrialRequest, fresh: bool, show: Callable[[str], None]) -> Outcome:
+    def _serve(
+        self, request: TrialRequest, fresh: bool, show: Callable[[str], None], on_phase: OnPhase | None
+    ) -> Outcome:
         deadline = math.inf if request.time_limit is None else time.monotonic() + request.time_limit
         stops = self.launcher.cluster.received["stop"]  # from signals on other nodes
 
-        def give_up(*_: object) -> bool:
+        def give_up(task: Task, _: object) -> bool:
+            if on_phase:
+                on_phase(task.watch.phases[0])
             return bool(stops) or time.monotonic() > deadline
 
         fields = request.model_dump(mode="json", exclude={"config"})
         reports = self.launcher.run(request.config, request.rehearsal, show, give_up, fields, fresh)
         if stops:  # the same signal may have killed that node's ranks, which is no fault of this config
             raise KeyboardInterrupt
-        return merge(reports)
+        emulated = request.rehearsal.emulate
+        return merge(reports, copies=request.config.trainer.n_gpus_per_node if emulated else 1)
 
 
 def _worker_command(config: Config) -> list[str]:

@@ -2,10 +2,12 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, PositiveFloat
 
 from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.config.schema import Config
+from tuner.estimate.time.rates import Links
+from tuner.estimate.time.results import Communication, Generation
 
 Status = Literal["ok", "pruned", "oom", "host_oom", "timeout", "error", "interrupted"]
 #: The failures that say nothing about memory, and that may be the machine's and not the config's.
@@ -16,8 +18,8 @@ class TrialRequest(BaseModel):
     """One piece of work for every rank.
 
     ``trial``    warm up on the fullest micro-batch that the config allows, then time ``phases`` in a
-                 partial pass and scale to the whole batch
-    ``steps``    time ``steps`` whole steps, after a warm-up if the config is new to the workers
+                 partial pass and scale to the whole batch; model generation from short timings
+    ``steps``    time ``steps`` whole steps, or ``part`` of each, after a warm-up if the config is new to the workers
     ``check``    the worst case: maximum lengths, the engine woken after an update, validation, saving
     ``lengths``  one real rollout, to learn the job's lengths
     """
@@ -30,6 +32,9 @@ class TrialRequest(BaseModel):
     #: A phase whose first micro-batches project to more seconds than this is not timed further.
     give_up_after: dict[str, float] = {}
     steps: int = 1
+    part: float = Field(1.0, gt=0, le=1)  # below 1, of each pass; generation is then modelled as in a trial
+    rollout_seconds: PositiveFloat | None = None  # for ``lengths``: generate only what fits in this time
+    links: Links = Links()  # from which emulation projects communication
     time_limit: float | None = None  # seconds after which it is cut short, as ``interrupted``
 
 
@@ -51,6 +56,12 @@ class PhaseResult(BaseModel):
     host_gib: float | None = None  # resident size, summed over a node's ranks
     share: float = 1.0  # the fraction of the phase's tokens that was timed
     gave_up: bool = False
+    node_host_gib: float | None = None  # ``host_gib`` of the whole node, with any emulated ranks
+    #: The collectives of a job with several ranks. What is not hidden of them is part of ``seconds``.
+    communication: Communication | None = None
+    generation: Generation | None = None  # of ``gen`` in a trial
+    #: For each resource, the least seconds that the GPU's published rates allow. None if they are unknown.
+    limits: dict[str, float] | None = None
 
 
 class Outcome(BaseModel):
@@ -62,6 +73,7 @@ class Outcome(BaseModel):
     steps: list[dict[str, PhaseResult]] = []  # one entry, except for the kind ``steps``
     step_seconds: list[float] = []  # wall time of each whole step, for the kind ``steps``
     lengths: Lengths | None = None
+    lengths_note: str = ""  # a sentence on what ``rollout_seconds`` left out, if anything
     peak_gib: float | None = None  # seen from outside, so a failure has one too
     start_seconds: float = 0.0  # spent starting workers and building models
     disturbed: bool = False  # another process used the GPU meanwhile

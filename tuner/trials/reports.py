@@ -19,6 +19,7 @@ class RankReport(BaseModel):
     steps: dict[int, dict[str, PhaseResult]] = {}
     step_seconds: list[float] = []
     lengths: Lengths | None = None
+    lengths_note: str = ""
 
     @classmethod
     def of(cls, events: list[Event]) -> Self:
@@ -31,19 +32,26 @@ class RankReport(BaseModel):
                 report.step_seconds.append(event["seconds"])
             elif event["event"] == "lengths":
                 report.lengths = Lengths.model_validate(event["lengths"])
+                report.lengths_note = event.get("note", "")
         return report
 
 
-def merge(nodes: Sequence[NodeReport]) -> Outcome:
-    """Combine the nodes' reports into one outcome. Raise ``InputError`` if a rank refused the input."""
+def merge(nodes: Sequence[NodeReport], copies: int = 1) -> Outcome:
+    """Combine the nodes' reports into one outcome. Raise ``InputError`` if a rank refused the input.
+
+    ``copies`` is how many of a node's ranks each one that ran stands for, which is more under emulation.
+    """
     by_node = [[RankReport.of(events) for events in node.results.values()] for node in nodes]
     ranks = [rank for node in by_node for rank in node]
     steps = [step for index in sorted(ranks[0].steps) if (step := _merge_step(by_node, index))]
+    for phase in (phase for step in steps for phase in step.values()):
+        phase.node_host_gib = phase.host_gib and phase.host_gib * copies
     outcome = Outcome(
         status="ok",
         steps=steps,
         step_seconds=[max(times) for times in zip(*(rank.step_seconds for rank in ranks), strict=False)],
         lengths=ranks[0].lengths,
+        lengths_note=ranks[0].lengths_note,
         peak_gib=_most([node.peak_gib for node in nodes]),
         start_seconds=max(node.start_seconds for node in nodes),
         disturbed=any(node.disturbed for node in nodes),

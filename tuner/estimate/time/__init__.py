@@ -1,0 +1,1 @@
+"""How long each phase of a step takes: from counted work and published rates, or from short timings."""

@@ -1,0 +1,102 @@
+"""A phase's counted work on one rank, and the time that it takes."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Self
+
+from trainer.config.schema import Config
+from tuner.estimate.time.rates import COLLECTIVE, Rates
+from tuner.estimate.time.results import Communication
+
+#: What a phase's time consists of. The last three count only what is not hidden behind compute.
+PARTS = (
+    "compute",  # matrix products and attention
+    "memory",  # reading and writing the device's memory
+    "overhead",  # starting kernels, and the host's Python
+    "offload",  # moving a model to and from the host between phases
+    "streaming",  # using the host within a pass, under offload_policy and activation offload
+    "communication",
+)
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one rank does in one phase of a step."""
+
+    flop: float = 0.0
+    memory_bytes: float = 0.0
+    micro_batches: float = 0.0  # in generation, the engine's steps
+    to_host_bytes: float = 0.0
+    from_host_bytes: float = 0.0
+    #: The bytes that the rank sends in ``all_gather``, ``reduce_scatter``, ``all_reduce`` and ``all_to_all``.
+    collectives: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PhaseTime:
+    """One phase's work and its estimated seconds."""
+
+    work: Work
+    parts: dict[str, float]  # the seconds of each of ``PARTS``
+    #: For each resource, the seconds that the work would take if nothing else held it up.
+    limits: dict[str, float]
+    communication: Communication
+
+    @classmethod
+    def of(cls, work: Work, rates: Rates, communication: Communication, **parts: float) -> Self:
+        """Price the work at peak rates. ``parts`` gives the seconds that do not follow from it alone."""
+        limits = {
+            "compute": work.flop / rates.flops,
+            "memory_bandwidth": work.memory_bytes / rates.memory,
+            "host": max(work.to_host_bytes, work.from_host_bytes) / rates.host,
+            "communication": communication.seconds,
+        }
+        counted = {
+            "compute": limits["compute"],
+            "memory": limits["memory_bandwidth"],
+            "communication": communication.exposed_seconds,
+        }
+        return cls(work, dict.fromkeys(PARTS, 0.0) | counted | parts, limits, communication)
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.parts.values())
+
+    @property
+    def limit(self) -> tuple[str, float]:
+        """The resource that the phase asks most of, and the least time that it allows."""
+        return max(self.limits.items(), key=lambda item: item[1])
+
+
+def estimated(seconds: float = 0.0, hidden_seconds: float = 0.0) -> Communication:
+    return Communication(seconds=seconds, hidden_seconds=hidden_seconds, basis="estimated")
+
+
+#: The time of a phase that cannot run.
+NEVER = PhaseTime(
+    Work(), dict.fromkeys(PARTS, 0.0) | {"compute": math.inf}, {"compute": math.inf}, estimated()
+)
+
+
+@dataclass(frozen=True)
+class RankSet:
+    """The ranks that take part in a collective, and how fast each can send to the others."""
+
+    size: int
+    bytes_per_second: float
+
+    @classmethod
+    def of(cls, config: Config, rates: Rates, size: int, stride: int = 1) -> Self:
+        """Every ``stride``-th rank. Between nodes, each of them sends through its own network adapter."""
+        per_node = config.trainer.n_gpus_per_node
+        if size * stride <= per_node:
+            return cls(size, rates.node_link)
+        together = max(1, per_node // stride)
+        return cls(size, min(rates.node_link, rates.network * together) if together > 1 else rates.network)
+
+    def sent(self, whole_bytes: float) -> float:
+        """What a rank sends to gather, scatter or swap a tensor. An all-reduce sends twice that."""
+        return whole_bytes * (self.size - 1) / self.size
+
+    def seconds(self, sent_bytes: float, calls: float) -> float:
+        return sent_bytes / self.bytes_per_second + calls * COLLECTIVE * (self.size > 1)
