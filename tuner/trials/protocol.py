@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, PositiveFloat
 from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.config.schema import Config
 from tuner.estimate.time.rates import Links
-from tuner.estimate.time.results import Communication, Generation
+from tuner.estimate.time.results import CommunicationTime, Generation
 
 Status = Literal["ok", "pruned", "oom", "host_oom", "timeout", "error", "interrupted"]
 #: The failures that say nothing about memory, and that may be the machine's and not the config's.
@@ -19,7 +19,7 @@ class TrialRequest(BaseModel):
 
     ``trial``    warm up on the fullest micro-batch that the config allows, then time ``phases`` in a
                  partial pass and scale to the whole batch; model generation from short timings
-    ``steps``    time ``steps`` whole steps, or ``part`` of each, after a warm-up if the config is new to the workers
+    ``steps``    time ``steps`` whole steps, or ``part`` of each, after any warm-up that the workers need
     ``check``    the worst case: maximum lengths, the engine woken after an update, validation, saving
     ``lengths``  one real rollout, to learn the job's lengths
     """
@@ -58,10 +58,8 @@ class PhaseResult(BaseModel):
     gave_up: bool = False
     node_host_gib: float | None = None  # ``host_gib`` of the whole node, with any emulated ranks
     #: The collectives of a job with several ranks. What is not hidden of them is part of ``seconds``.
-    communication: Communication | None = None
+    communication: CommunicationTime | None = None
     generation: Generation | None = None  # of ``gen`` in a trial
-    #: For each resource, the least seconds that the GPU's published rates allow. None if they are unknown.
-    limits: dict[str, float] | None = None
 
 
 class Outcome(BaseModel):

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 
 
-class Communication(BaseModel):
+class CommunicationTime(BaseModel):
     """The time of a phase's collectives on one rank.
 
     It is ``measured`` on real ranks, ``projected`` from counted bytes and a link speed beside measured

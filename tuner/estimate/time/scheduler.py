@@ -80,7 +80,7 @@ def replay(requests: Sequence[RequestSize], limits: SchedulerLimits) -> Schedule
 
 
 def _padded_batches(requests: Sequence[RequestSize], limits: SchedulerLimits) -> Schedule:
-    """Batches of prompts of similar length, padded to the longest. A sequence leaves its batch when it ends."""
+    """Batches of similar prompts, padded to the longest. A sequence leaves its batch when it ends."""
     ordered, runs = sorted(requests, key=lambda request: request.prompt), []
     for start in range(0, len(ordered), limits.max_sequences):
         batch = ordered[start : start + limits.max_sequences]

@@ -6,7 +6,7 @@ from typing import Self
 
 from trainer.config.schema import Config
 from tuner.estimate.time.rates import COLLECTIVE, Rates
-from tuner.estimate.time.results import Communication
+from tuner.estimate.time.results import CommunicationTime
 
 #: What a phase's time consists of. The last three count only what is not hidden behind compute.
 PARTS = (
@@ -40,10 +40,10 @@ class PhaseTime:
     parts: dict[str, float]  # the seconds of each of ``PARTS``
     #: For each resource, the seconds that the work would take if nothing else held it up.
     limits: dict[str, float]
-    communication: Communication
+    communication: CommunicationTime
 
     @classmethod
-    def of(cls, work: Work, rates: Rates, communication: Communication, **parts: float) -> Self:
+    def of(cls, work: Work, rates: Rates, communication: CommunicationTime, **parts: float) -> Self:
         """Price the work at peak rates. ``parts`` gives the seconds that do not follow from it alone."""
         limits = {
             "compute": work.flop / rates.flops,
@@ -68,8 +68,8 @@ class PhaseTime:
         return max(self.limits.items(), key=lambda item: item[1])
 
 
-def estimated(seconds: float = 0.0, hidden_seconds: float = 0.0) -> Communication:
-    return Communication(seconds=seconds, hidden_seconds=hidden_seconds, basis="estimated")
+def estimated(seconds: float = 0.0, hidden_seconds: float = 0.0) -> CommunicationTime:
+    return CommunicationTime(seconds=seconds, hidden_seconds=hidden_seconds, basis="estimated")
 
 
 #: The time of a phase that cannot run.
