@@ -1,11 +1,11 @@
 """A phase's counted work on one rank, and the time that it takes."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Self
 
-from trainer.config.schema import Config
-from tuner.estimate.time.rates import COLLECTIVE, Rates
+from trainer.parallel.traffic import Traffic
+from tuner.estimate.time.rates import Rates
 from tuner.estimate.time.results import CommunicationTime
 
 #: What a phase's time consists of. The last three count only what is not hidden behind compute.
@@ -28,8 +28,15 @@ class Work:
     micro_batches: float = 0.0  # in generation, the engine's steps
     to_host_bytes: float = 0.0
     from_host_bytes: float = 0.0
-    #: The bytes that the rank sends in ``all_gather``, ``reduce_scatter``, ``all_reduce`` and ``all_to_all``.
-    collectives: dict[str, float] = field(default_factory=dict)
+    traffic: tuple[Traffic, ...] = ()
+
+    @property
+    def collectives(self) -> dict[str, float]:
+        """The bytes that the rank sends in each kind of collective."""
+        sent: dict[str, float] = {}
+        for each in self.traffic:
+            sent[each.collective.kind] = sent.get(each.collective.kind, 0.0) + each.sent_bytes
+        return sent
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ class PhaseTime:
     communication: CommunicationTime
 
     @classmethod
-    def of(cls, work: Work, rates: Rates, communication: CommunicationTime, **parts: float) -> Self:
+    def of(cls, work: Work, rates: Rates, communication: CommunicationTime, /, **parts: float) -> Self:
         """Price the work at peak rates. ``parts`` gives the seconds that do not follow from it alone."""
         limits = {
             "compute": work.flop / rates.flops,
@@ -76,27 +83,3 @@ def estimated(seconds: float = 0.0, hidden_seconds: float = 0.0) -> Communicatio
 NEVER = PhaseTime(
     Work(), dict.fromkeys(PARTS, 0.0) | {"compute": math.inf}, {"compute": math.inf}, estimated()
 )
-
-
-@dataclass(frozen=True)
-class RankSet:
-    """The ranks that take part in a collective, and how fast each can send to the others."""
-
-    size: int
-    bytes_per_second: float
-
-    @classmethod
-    def of(cls, config: Config, rates: Rates, size: int, stride: int = 1) -> Self:
-        """Every ``stride``-th rank. Between nodes, each of them sends through its own network adapter."""
-        per_node = config.trainer.n_gpus_per_node
-        if size * stride <= per_node:
-            return cls(size, rates.node_link)
-        together = max(1, per_node // stride)
-        return cls(size, min(rates.node_link, rates.network * together) if together > 1 else rates.network)
-
-    def sent(self, whole_bytes: float) -> float:
-        """What a rank sends to gather, scatter or swap a tensor. An all-reduce sends twice that."""
-        return whole_bytes * (self.size - 1) / self.size
-
-    def seconds(self, sent_bytes: float, calls: float) -> float:
-        return sent_bytes / self.bytes_per_second + calls * COLLECTIVE * (self.size > 1)

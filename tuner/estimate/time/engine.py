@@ -1,0 +1,179 @@
+"""What a rollout engine's steps cost: estimated from published rates, or fitted to short timings."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from trainer.config.roles import engine_ranks, engine_spec
+from trainer.config.schema import Config
+from trainer.parallel.traffic import Collective, Traffic
+from trainer.specs.families import Shape
+from tuner.estimate.memory.layout import FP32, compute_width
+from tuner.estimate.time.communication import traffic_seconds
+from tuner.estimate.time.passes import LAYER_OPERATIONS
+from tuner.estimate.time.rates import KERNEL, PYTHON_CALL, Rates
+from tuner.estimate.time.results import EngineSpeed
+from tuner.estimate.time.scheduler import Floats, Schedule, SchedulerLimits
+from tuner.estimate.time.work import Work
+
+#: The batch sizes at which a decode step is estimated. It is linear between them, and beyond the last.
+BATCH_SIZES = (1, 4, 16, 64, 128, 256, 512, 1024, 2048)
+#: The host's work in calls of Python: for one call of the scheduler, and for taking one request.
+SCHEDULER_CALLS, REQUEST_CALLS = 100, 10
+
+
+def run_seconds(schedule: Schedule, speed: EngineSpeed) -> Floats:
+    """The time of each run of steps in the schedule. Taking the requests counts for the first."""
+    seconds = schedule.steps * _interpolated(schedule.running, speed.sequences, speed.steps)
+    seconds += schedule.context * speed.context + schedule.prefill * speed.prefill
+    seconds[:1] += schedule.requests * speed.request
+    return seconds
+
+
+def schedule_seconds(schedule: Schedule, speed: EngineSpeed) -> float:
+    return float(run_seconds(schedule, speed).sum())
+
+
+def fitted_speed(sizes: Sequence[int], timings: Sequence[tuple[Schedule, float]]) -> EngineSpeed:
+    """The speed that best explains how long these short generations took, with no cost below zero.
+
+    A larger batch never steps faster, so the unknowns are what each batch size adds to the one before.
+    """
+    units = [_speed(sizes, row) for row in np.eye(len(sizes) + 3)]
+    counts = np.array(
+        [[schedule_seconds(each, unit) / seconds for unit in units] for each, seconds in timings]
+    )
+    scale = np.maximum(counts.max(axis=0), np.finfo(float).tiny)
+    costs, used = np.zeros(len(units)), np.ones(len(units), dtype=bool)
+    while True:
+        costs[used] = np.linalg.lstsq((counts / scale)[:, used], np.ones(len(timings)))[0]
+        if costs.min() >= 0:
+            return _speed(sizes, costs / scale)
+        worst = costs.argmin()
+        costs[worst], used[worst] = 0.0, False
+
+
+def transferred(prior: EngineSpeed, timed: EngineSpeed, its_prior: EngineSpeed) -> EngineSpeed:
+    """Correct an engine's estimated speed by as much as the estimate missed another engine's timed speed."""
+    sizes = np.array(
+        sorted({*timed.sequences, *(size for size in prior.sequences if size > timed.sequences[-1])})
+    )
+    known = np.minimum(sizes, timed.sequences[-1])
+    missed = _interpolated(known, timed.sequences, timed.steps) / _interpolated(
+        known, its_prior.sequences, its_prior.steps
+    )
+    steps = _interpolated(sizes, prior.sequences, prior.steps) * missed
+    others = {
+        name: getattr(prior, name) * getattr(timed, name) / getattr(its_prior, name)
+        for name in ("context", "prefill", "request")
+    }
+    return EngineSpeed(sequences=tuple(sizes.tolist()), steps=tuple(steps.tolist()), **others)
+
+
+def _speed(sizes: Sequence[int], costs: Floats) -> EngineSpeed:
+    *increments, context, prefill, request = costs.tolist()
+    steps = tuple(np.cumsum(increments).tolist())
+    return EngineSpeed(sequences=tuple(sizes), steps=steps, context=context, prefill=prefill, request=request)
+
+
+def _interpolated(at: Floats, sizes: Sequence[int], steps: Sequence[float]) -> Floats:
+    slope = (steps[-1] - steps[-2]) / (sizes[-1] - sizes[-2]) if len(sizes) > 1 else 0.0
+    return np.interp(at, sizes, steps) + slope * np.maximum(0, at - sizes[-1])
+
+
+@dataclass(frozen=True)
+class EngineWork:
+    """Counts the work of one rank of an engine."""
+
+    config: Config
+    shape: Shape
+    rates: Rates
+
+    def work(self, schedule: Schedule) -> Work:
+        shape, steps = self.shape, float(schedule.steps.sum())
+        decoded, prefilled = float(schedule.steps @ schedule.running), float(schedule.prefill.sum())
+        flop = decoded * shape.flops_per_token() + prefilled * shape.flops_per_token(language_head=False)
+        read = schedule.steps @ np.interp(schedule.running, BATCH_SIZES, self._weight_bytes)
+        read += decoded * self._logit_bytes + schedule.context.sum() * self._token_bytes
+        traffic = tuple(self._traffic(steps, decoded + prefilled, decoded))
+        return Work(flop / self._ranks, float(read), steps, traffic=traffic)
+
+    @cached_property
+    def parts(self) -> dict[str, EngineSpeed]:
+        """The estimated speed, divided among the parts of a phase's time."""
+        shape, rates, sizes = self.shape, self.rates, np.array(BATCH_SIZES)
+        per_flop = 1 / (rates.flops * self._ranks)
+        weights = self._weight_bytes / rates.memory
+        memory = weights + sizes * self._logit_bytes / rates.memory
+        # A product reads its weights while it multiplies, so only what takes longer than that adds time.
+        compute = np.maximum(0.0, sizes * shape.flops_per_token() * per_flop - weights * self._on_gpu)
+        prefill = shape.flops_per_token(language_head=False) * per_flop
+        return {
+            "compute": _estimate(compute, prefill=prefill),
+            "memory": _estimate(memory, context=self._token_bytes / rates.memory),
+            "overhead": _estimate(self._overhead(compute + memory), request=REQUEST_CALLS * PYTHON_CALL),
+            "communication": self._communication(),
+        }
+
+    def speed(self, *, communicating: bool = True) -> EngineSpeed:
+        """The sum of the parts. An emulated engine is not ``communicating``."""
+        parts = [part for name, part in self.parts.items() if communicating or name != "communication"]
+        others = (sum(getattr(part, name) for part in parts) for name in ("context", "prefill", "request"))
+        return _estimate(np.sum([part.steps for part in parts], axis=0), *others)
+
+    @cached_property
+    def _ranks(self) -> int:
+        return engine_ranks(self.config)
+
+    @property
+    def _on_gpu(self) -> bool:
+        return self.config.trainer.device == "cuda"
+
+    @cached_property
+    def _weight_bytes(self) -> Floats:
+        """What a step reads at each batch size. More tokens reach more experts."""
+        read = [self.shape.active_parameters(tokens=size) for size in BATCH_SIZES]
+        return np.array(read, dtype=float) * compute_width(self.config) / self._ranks
+
+    @property
+    def _logit_bytes(self) -> float:
+        """Every rank samples from all the logits, which it writes, copies to fp32 and reads twice."""
+        return self.shape.vocab * (2 * compute_width(self.config) + 3 * FP32)
+
+    @property
+    def _token_bytes(self) -> int:
+        return self.shape.kv_bytes_per_token(compute_width(self.config), self._ranks)
+
+    def _overhead(self, device: Floats) -> Floats:
+        """The device idles while the scheduler runs, and without CUDA graphs while Python catches up."""
+        operations, sizes = self.shape.layers * LAYER_OPERATIONS, np.array(BATCH_SIZES)
+        burst = SchedulerLimits.of(self.config, None).burst
+        graphs = (
+            engine_spec(self.config).preallocates and not self.config.actor_rollout_ref.rollout.enforce_eager
+        )
+        python = 0.0 if graphs and self._on_gpu else operations * PYTHON_CALL
+        scheduler = (SCHEDULER_CALLS + sizes) * PYTHON_CALL / burst
+        return operations * KERNEL + scheduler + np.maximum(0.0, python - device * self._on_gpu)
+
+    def _communication(self) -> EngineSpeed:
+        def seconds(steps: float, tokens: float, sampled: float) -> float:
+            return traffic_seconds(self._traffic(steps, tokens, sampled), self.config, self.rates)
+
+        steps = seconds(1, 0, 0) + np.array(BATCH_SIZES) * seconds(0, 1, 1)
+        return _estimate(steps, prefill=seconds(0, 1, 0))
+
+    def _traffic(self, steps: float, tokens: float, sampled: float) -> Iterator[Traffic]:
+        """Tensor parallelism sums the embedding, each attention and each MLP, and gathers the logits."""
+        if self._ranks > 1:
+            shape, width, sums = self.shape, compute_width(self.config), 2 * self.shape.layers + 1
+            summed, gathered = sums * tokens * shape.hidden * width, sampled * shape.vocab * width
+            yield Traffic(Collective("engine", "all_reduce", self._ranks), round(sums * steps), round(summed))
+            yield Traffic(Collective("engine", "all_gather", self._ranks), round(steps), round(gathered))
+
+
+def _estimate(steps: Floats, context: float = 0.0, prefill: float = 0.0, request: float = 0.0) -> EngineSpeed:
+    return EngineSpeed(
+        sequences=BATCH_SIZES, steps=tuple(steps.tolist()), context=context, prefill=prefill, request=request
+    )
