@@ -169,9 +169,10 @@ def _interrupt() -> NoReturn:
 
 def _check_models_stay(config: Config, leaving: list[Path]) -> None:
     for name, role in roles(config).items():
-        path = Path(role.model.path).expanduser().resolve()
-        if any(path.is_relative_to(save.resolve()) for save in leaving):
-            raise InputError(
-                f"The {name}'s model {role.model.path} was saved by an earlier run in this run's folder. "
-                "Choose another trainer.default_local_dir."
-            )
+        for kind, stated in (("model", role.model.path), ("adapter", role.model.lora_adapter_path)):
+            path = Path(stated).expanduser().resolve() if stated else None
+            if path and any(path.is_relative_to(save.resolve()) for save in leaving):
+                raise InputError(
+                    f"The {name}'s {kind} {stated} was saved by an earlier run in this run's folder. "
+                    "Choose another trainer.default_local_dir."
+                )

@@ -7,13 +7,14 @@ from pathlib import Path
 
 MANIFEST = "checkpoint.json"
 LATEST = "latest_checkpointed_iteration.txt"
-MODEL_FOLDER = "actor/huggingface"
+MODEL_FOLDER, ADAPTER_FOLDER = "actor/huggingface", "actor/lora_adapter"
 
 #: The names that a save uses, for folders with no list of their files: unfinished ones, and the first
 #: release's.
 _SAVED_NAMES = re.compile(
     rf"""{re.escape(MANIFEST)} | {re.escape(LATEST)}
     | (actor|critic)/( \.metadata(\.tmp)? | __\d+_\d+\.distcp )
+    | {ADAPTER_FOLDER}/( adapter_config\.json | adapter_model\.safetensors | \.tmp[0-9A-Za-z]{{6}} )
     | {MODEL_FOLDER}/(
         model-\d{{5}}\.safetensors | model\.safetensors\.index\.json | \.tmp[0-9A-Za-z]{{6}}
         | (config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json
@@ -36,7 +37,8 @@ def recognised(folder: Path) -> dict[str, int]:
 
 
 def without_model(files: dict[str, int]) -> dict[str, int]:
-    return {name: size for name, size in files.items() if not name.startswith(MODEL_FOLDER + "/")}
+    results = (f"{MODEL_FOLDER}/", f"{ADAPTER_FOLDER}/")
+    return {name: size for name, size in files.items() if not name.startswith(results)}
 
 
 def remove(folder: Path, files: dict[str, int], last: str | None = None) -> None:
@@ -48,7 +50,8 @@ def remove(folder: Path, files: dict[str, int], last: str | None = None) -> None
         (folder / name).unlink()
     if last:
         (folder / last).unlink()
-    parents = {parent for name in [*files, f"{MODEL_FOLDER}/_", "critic/_"] for parent in Path(name).parents}
+    inside = [*files, f"{MODEL_FOLDER}/_", f"{ADAPTER_FOLDER}/_", "critic/_"]
+    parents = {parent for name in inside for parent in Path(name).parents}
     for parent in sorted(parents, reverse=True):
         with suppress(OSError):
             (folder / parent).rmdir()

@@ -1,6 +1,8 @@
 """What a checkpoint records about the experiment that it belongs to."""
 
+import hashlib
 import json
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,8 +16,10 @@ from trainer.config.rehearsal import Rehearsal
 from trainer.config.reward_managers import MANAGER_SETTINGS, OVERLONG
 from trainer.config.reward_rules import length_penalty
 from trainer.config.roles import estimator_spec, loss_spec, roles, round_size
+from trainer.config.rules import model_section
 from trainer.config.schema import Config, Optim
 from trainer.config.secrets import public_arguments
+from trainer.pretrained.adapter import Adapter, adapter_of
 from trainer.runtime.inputs import Inputs
 from trainer.specs.algorithms import ESTIMATORS, POLICY_LOSSES
 from trainer.specs.formats import stored_shape
@@ -49,6 +53,10 @@ def identity(config: Config, rehearsal: Rehearsal, inputs: Inputs) -> dict[str, 
     for name, source in inputs.sources.items():
         fields[f"{name}.weights"] = source.files.fingerprint() if source.files else "random"
         fields |= {f"{name}.shape.{key}": value for key, value in stored_shape(source.shape).items()}
+    for name, role in roles(config).items():
+        if role.learner:
+            adapter = _adapter(adapter_of(role.model, inputs.sources[name].shape))
+            fields |= {f"{model_section(name)}.{key}": value for key, value in adapter.items()}
     if not config.reward.reward_model.enable:  # beside a reward model, the function only validates
         fields |= _reward_function(config) | _length_penalty(config)
     if config.algorithm.filter_groups.enable:
@@ -94,6 +102,24 @@ def _algorithm_settings(config: Config) -> Iterator[str]:
         yield from (f"{CORRECTION}.rollout_rs_threshold", f"{CORRECTION}.rollout_rs_threshold_lower")
     if correction.bypass_mode:
         yield f"{CORRECTION}.loss_type"
+
+
+def _adapter(adapter: Adapter | None) -> dict[str, Any]:
+    """An adapter's settings, wherever they were stated, and a checksum of its starting weights."""
+    if adapter is None:
+        return {"lora_rank": 0, "lora_adapter_path": None}
+    names = zlib.crc32(" ".join(sorted(adapter.modules)).encode())
+    start = None
+    if adapter.weights:
+        with adapter.weights.open("rb") as stream:
+            start = hashlib.file_digest(stream, "sha256").hexdigest()[:16]
+    return {
+        "lora_rank": adapter.rank,
+        "lora_alpha": adapter.alpha,
+        "lora_rank_stabilized": adapter.rank_stabilized,
+        "target_modules": f"{len(adapter.modules)} modules ({names:08x})",
+        "lora_adapter_path": start,
+    }
 
 
 def _code(section: str, path: str, function: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ a whole state dict, and torch's also builds each file in memory beside its tenso
 
 import json
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -17,8 +18,8 @@ from trainer.runtime.rank import Rank
 FILE_BYTES = 2 << 30  # what rank 0 holds on the host at once
 
 
-def write_pretrained(rank: Rank, folder: Path | None) -> None:
-    """Gather the actor's weights and save them. Every rank calls this; the one with a ``folder`` writes."""
+def write_pretrained(rank: Rank, weights: Iterable[tuple[str, Tensor]], folder: Path | None) -> None:
+    """Save the actor's weights as they arrive. Every rank calls this; the one with a ``folder`` writes."""
     pending: dict[str, Tensor] = {}
     files: dict[str, str] = {}
     total = 0
@@ -34,7 +35,7 @@ def write_pretrained(rank: Rank, folder: Path | None) -> None:
 
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
-    for name, tensor in rank.actor_weights():
+    for name, tensor in weights:
         rank.meter.heartbeat()
         if folder:
             if pending and sum(each.nbytes for each in pending.values()) + tensor.nbytes > FILE_BYTES:

@@ -19,7 +19,7 @@ DATA_KEY = "data.train_files"
 #: A change to any other part of the identity makes another experiment, which the user may still resume.
 _FIXED = re.compile(
     r"(actor|critic|ref)\.(weights|shape\..+)|rehearsal\..+|data\.(train_files|train_batch_size|shuffle)"
-    r"|algorithm\.adv_estimator|actor_rollout_ref\.rollout\.n"
+    r"|algorithm\.adv_estimator|actor_rollout_ref\.rollout\.n|.+\.model\.(lora_.+|target_modules)"
 )
 _DATA_SEEDS = {"data.seed", "trainer.seed"}
 

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from trainer.checkpoint import state
-from trainer.checkpoint.contents import MODEL_FOLDER
+from trainer.checkpoint.contents import ADAPTER_FOLDER, MODEL_FOLDER
 from trainer.checkpoint.folder import Manifest, RunFolder
 from trainer.checkpoint.rescue import Rescue
 from trainer.config.rehearsal import Rehearsal
+from trainer.config.roles import roles
 from trainer.config.schema import Config
 from trainer.errors import RunError
+from trainer.pretrained.adapter import parameter_counts
 from trainer.runtime.inputs import Inputs
 from trainer.runtime.rank import Rank
 from trainer.runtime.startup import compute_dtype
@@ -34,9 +36,15 @@ def saves(config: Config, rehearsal: Rehearsal) -> bool:
 
 def save_bytes(config: Config, inputs: Inputs, *, resumable: bool) -> int:
     """The size of a save: the exported actor and, in a checkpoint, fp32 weights and Adam's moments."""
-    actor = inputs.sources["actor"].shape.parameters()
-    critic = inputs.sources["critic"].shape.parameters(False) if "critic" in inputs.sources else 0
-    return actor * compute_dtype(config).itemsize + (12 * (actor + critic) if resumable else 0)
+    trained = {
+        name: parameter_counts(role, inputs.sources[name].shape).trained
+        for name, role in roles(config).items()
+    }
+    sizes = {
+        MODEL_FOLDER: inputs.sources["actor"].shape.parameters() * compute_dtype(config).itemsize,
+        ADAPTER_FOLDER: 4 * trained["actor"],
+    }
+    return sum(sizes[name] for name in state.result_folders(config)) + 12 * sum(trained.values()) * resumable
 
 
 class Saver:
@@ -160,7 +168,8 @@ class Saver:
                 self._announce(saved)
         self._failed_to_save = False
         what = "the recovery checkpoint " if manifest and manifest.recovery else ""
-        log.info("Saved %s%s in %.1f s.", what, saved if manifest else saved / MODEL_FOLDER, cost.seconds)
+        results = " and ".join(str(saved / name) for name in state.result_folders(self._rank.config))
+        log.info("Saved %s%s in %.1f s.", what, saved if manifest else results, cost.seconds)
 
     def _announce(self, checkpoint: Path) -> None:
         self.latest = checkpoint

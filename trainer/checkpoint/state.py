@@ -1,6 +1,5 @@
 """A run's state, to and from sharded checkpoints that any number of ranks can read."""
 
-import copy
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,9 +10,11 @@ from typing import Any, TypeVar
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from trainer.checkpoint.contents import MODEL_FOLDER
+from trainer.checkpoint.adapter import write_adapter
+from trainer.checkpoint.contents import ADAPTER_FOLDER, MODEL_FOLDER
 from trainer.checkpoint.folder import Manifest, Progress, RunFolder, read_manifest, writing
 from trainer.checkpoint.pretrained import write_pretrained
+from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
 from trainer.parallel.optimizer import ShardedAdamW
 from trainer.parallel.world import World
@@ -77,7 +78,7 @@ def save(rank: Rank, folder: RunFolder | None, step: int, manifest: Manifest | N
                 with _at_hand(role), _unwrapped():
                     dcp.save(_tensors(role, optimizer), checkpoint_id=partial / name, process_group=group)
                 rank.meter.heartbeat()
-        failure = _export(rank, partial / MODEL_FOLDER if folder else None)
+        failure = _export(rank, partial if folder else None)
         return on_first_rank(rank.world, publish)
     except BaseException:
         if folder:
@@ -85,12 +86,22 @@ def save(rank: Rank, folder: RunFolder | None, step: int, manifest: Manifest | N
         raise
 
 
+def result_folders(config: Config) -> list[str]:
+    """The folders of a save that hold the trained actor: its adapter, its whole weights, or both."""
+    if not config.actor_rollout_ref.model.uses_lora:
+        return [MODEL_FOLDER]
+    return [ADAPTER_FOLDER, MODEL_FOLDER] if config.trainer.save_merged_model else [ADAPTER_FOLDER]
+
+
 def _export(rank: Rank, folder: Path | None) -> OSError | None:
     """Write the trained actor. If that fails, still join the remaining gathers, in which the peers wait."""
-    weights, exporter = rank.actor_weights(), copy.copy(rank)
-    exporter.actor_weights = lambda: weights  # type: ignore[method-assign]
+    results = result_folders(rank.config)
+    weights = rank.actor_weights() if MODEL_FOLDER in results else iter(())
     try:
-        write_pretrained(exporter, folder)
+        if ADAPTER_FOLDER in results:
+            write_adapter(rank, folder and folder / ADAPTER_FOLDER)
+        if MODEL_FOLDER in results:
+            write_pretrained(rank, weights, folder and folder / MODEL_FOLDER)
     except OSError as error:
         for _ in weights:
             rank.meter.heartbeat()
@@ -103,7 +114,7 @@ def rehearse_save(rank: Rank) -> None:
     for _, role, _optimizer in _learners(rank):
         with _at_hand(role):
             rank.meter.sampler.poll()
-    write_pretrained(rank, None)
+    _export(rank, None)
 
 
 def load(rank: Rank, checkpoint: Path) -> Manifest:
@@ -138,8 +149,9 @@ def _learners(rank: Rank) -> list[tuple[str, Role, ShardedAdamW]]:
 
 
 def _tensors(role: Role, optimizer: ShardedAdamW) -> dict[str, dict[str, Tensor]]:
+    """What training changes. Frozen weights are read from the model's own files again."""
     return {
-        "model": {name: p.detach() for name, p in role.model.named_parameters()},
+        "model": {name: p.detach() for name, p in role.model.named_parameters() if p.requires_grad},
         "optimizer": optimizer.moments,
     }
 

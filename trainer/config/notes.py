@@ -9,7 +9,7 @@ from trainer.config.defaults import FOLLOWS
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, SCORER, lineage
 from trainer.config.reward_managers import OVERLONG
 from trainer.config.reward_rules import length_penalty, unused_reward_keys
-from trainer.config.roles import engine_spec, estimator_spec, loss_spec, roles
+from trainer.config.roles import STORAGE_KEYS, engine_spec, estimator_spec, loss_spec, roles
 from trainer.config.rules import ROLE_SECTIONS
 from trainer.config.schema import Config
 from trainer.config.values import shown
@@ -26,6 +26,7 @@ _TRAINING_ONLY = (
     "use_no_sync_for_gradient_accumulation",
 )
 _TOKENIZER = ("tokenizer_path", "custom_chat_template", "trust_remote_code")
+_NEW_ADAPTER = ("lora_alpha", "target_modules", "exclude_modules")
 _MOST_LISTED = 25  # a whole verl config has hundreds
 
 
@@ -98,6 +99,7 @@ def _unused(config: Config) -> Iterator[tuple[str, list[str]]]:
         yield f"{estimator.algorithm} has no critic", ["critic"]
     yield from _unused_by_algorithm(config)
     yield from unused_reward_keys(config)
+    yield from _unused_by_lora(config)
     if not shared.rollout.val_kwargs.do_sample and shared.rollout.val_kwargs.temperature:
         keys = [f"{ROLLOUT}.val_kwargs.{name}" for name in ("temperature", "top_k", "top_p")]
         yield "val_kwargs.do_sample is off, so validation is greedy", keys
@@ -181,6 +183,20 @@ def _unused_by_algorithm(config: Config) -> Iterator[tuple[str, list[str]]]:
         )
     if not correction.bypass_mode:
         yield "bypass_mode is off", [f"{CORRECTION}.loss_type"]
+
+
+def _unused_by_lora(config: Config) -> Iterator[tuple[str, list[str]]]:
+    for section in (MODEL, "critic.model"):
+        model, keys = config.value(section), [f"{section}.{name}" for name in _NEW_ADAPTER]
+        if model.lora_adapter_path:
+            yield "the adapter at lora_adapter_path has its own settings", [f"{section}.lora_rank", *keys]
+        elif not model.lora_rank:
+            yield "lora_rank is 0", keys
+    if not config.actor_rollout_ref.model.uses_lora:
+        yield "the actor has no LoRA adapter", ["trainer.save_merged_model"]
+    elif "ref" in roles(config):
+        keys = [f"{REF}.fsdp_config.{name}" for name in STORAGE_KEYS]
+        yield "under LoRA the reference model uses the actor's weights", keys
 
 
 def _only_for(

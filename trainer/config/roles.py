@@ -8,6 +8,9 @@ from trainer.specs.algorithms import CUSTOM, ESTIMATORS, POLICY_LOSSES, Estimato
 from trainer.specs.engines import ENGINES, EngineSpec
 from trainer.specs.phases import BATCHING_KEYS, PHASES, Phase, RoleName
 
+#: The FSDP2 keys that say where a model's weights are stored. The others say how a pass gathers them.
+STORAGE_KEYS = ("param_offload", "offload_policy", "fsdp_size")
+
 
 @dataclass(frozen=True)
 class Batching:
@@ -28,6 +31,11 @@ class RoleConfig:
     head_chunk: int = 0  # tokens whose logits exist at once; 0 for a scalar head
     learner: Learner | None = None
     optim: Optim | None = None
+
+    @property
+    def held_by(self) -> RoleName:
+        """The role that stores this one's weights. Under LoRA, the reference model is the actor's base."""
+        return "actor" if self.name == "ref" and self.model.uses_lora else self.name
 
 
 def estimator_spec(config: Config) -> EstimatorSpec:
@@ -108,7 +116,10 @@ def roles(config: Config) -> dict[RoleName, RoleConfig]:
     ]
     if config.algorithm.use_kl_in_reward or actor.use_kl_loss:
         size, chunk = ref.ulysses_sequence_parallel_size, ref.entropy_from_logits_chunk_size
-        found.append(RoleConfig("ref", shared.model, ref.fsdp_config, size, chunk))
+        fsdp = ref.fsdp_config
+        if shared.model.uses_lora:
+            fsdp = fsdp.model_copy(update={key: getattr(actor.fsdp_config, key) for key in STORAGE_KEYS})
+        found.append(RoleConfig("ref", shared.model, fsdp, size, chunk))
     if estimator_spec(config).needs_critic:
         size = critic.ulysses_sequence_parallel_size
         found.append(RoleConfig("critic", critic.model, critic.fsdp, size, 0, critic, critic.optim))

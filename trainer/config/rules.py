@@ -31,6 +31,7 @@ def problems(config: Config) -> list[str]:
         *_batches(config),
         *_layout(config),
         *_settings(config),
+        *_adapters(config),
         *algorithm_problems(config),
         *reward_problems(config),
     ]
@@ -50,6 +51,11 @@ def shape_problems(config: Config, shapes: dict[RoleName, Shape]) -> list[str]:
             f"and divide or be a multiple of its {actor.kv_heads} key-value heads."
         )
     return found
+
+
+def model_section(role: RoleName) -> str:
+    """The section that says how this role's model computes."""
+    return "critic.model" if role == "critic" else MODEL
 
 
 def _ulysses(role: RoleName) -> str:
@@ -104,13 +110,20 @@ def _layout(config: Config) -> Iterator[str]:
         if ranks % role.ulysses:
             yield f"{_ulysses(name)}={role.ulysses} must divide {all_ranks}."
         if role.ulysses > 1 and not role.model.use_remove_padding:
-            model = "critic.model" if name == "critic" else MODEL
-            yield f"{_ulysses(name)}={role.ulysses} needs {model}.use_remove_padding=true."
-        if role.fsdp.fsdp_size > 0 and ranks % role.fsdp.fsdp_size:
+            yield f"{_ulysses(name)}={role.ulysses} needs {model_section(name)}.use_remove_padding=true."
+        if role.held_by == name and role.fsdp.fsdp_size > 0 and ranks % role.fsdp.fsdp_size:
             key = f"{ROLE_SECTIONS[name][1]}.fsdp_size"
             yield f"{key}={role.fsdp.fsdp_size} must divide {all_ranks}, or be -1 for all of them."
     if ranks % (size := engine_ranks(config)):
         yield f"{_TENSOR_PARALLEL}={size} must divide {all_ranks}."
+
+
+def _adapters(config: Config) -> Iterator[str]:
+    for name, role in roles(config).items():
+        model = role.model
+        if role.learner and model.lora_rank and not (model.lora_adapter_path or model.target_modules):
+            section = model_section(name)
+            yield f"{section}.lora_rank={model.lora_rank} needs {section}.target_modules, such as all-linear."
 
 
 def _settings(config: Config) -> Iterator[str]:

@@ -18,6 +18,7 @@ from trainer.config.section import Fraction, Section, Seed, Text, setting
 from trainer.specs.engines import DEFAULT_ENGINE, ENGINES
 
 FORMAT_VERSION = 1
+ALL_LINEAR = "all-linear"
 
 if TYPE_CHECKING:
     EngineName = str
@@ -81,6 +82,21 @@ class Model(Section):
     use_liger: bool = setting(True, "Use Liger's norm, rotary and SwiGLU kernels where they are available.")
     use_fused_kernels: bool = setting(True, "Use fused kernels in the head where the GPU supports them.")
     share_prompts: bool = setting(True, "Compute a prompt once for its responses in a micro-batch.")
+    lora_rank: int = setting(0, "The rank of a new LoRA adapter; 0 trains all weights.", ge=0, le=4096)
+    lora_alpha: PositiveInt = setting(16, "A new adapter's output is scaled by lora_alpha ÷ lora_rank.")
+    target_modules: Text | tuple[Text, ...] | None = setting(
+        ALL_LINEAR, "The modules of a new adapter: all-linear, a list of names, or a regular expression."
+    )
+    exclude_modules: Text | tuple[Text, ...] | None = setting(
+        None, "The modules that a new adapter leaves out: a list of names, or a regular expression."
+    )
+    lora_adapter_path: Text | None = setting(
+        None, "The folder of a peft adapter to go on training, which brings its own rank, alpha and modules."
+    )
+
+    @property
+    def uses_lora(self) -> bool:
+        return self.lora_rank > 0 or self.lora_adapter_path is not None
 
 
 class Optim(Section):
@@ -351,6 +367,9 @@ class Trainer(Section):
     save_freq: int = setting(-1, "Steps between checkpoints; -1 for none in between.", ge=-1)
     recovery_save_minutes: NonNegativeFloat = setting(
         30.0, "Minutes between renewals of the recovery checkpoint; 0 to save it only on a stop or an error."
+    )
+    save_merged_model: bool = setting(
+        False, "Under LoRA, also save the whole actor with its adapter merged in."
     )
     max_actor_ckpt_to_keep: PositiveInt | None = setting(None, "How many checkpoints to keep; null for all.")
     resume_mode: Literal["auto", "disable", "resume_path"] = setting(

@@ -8,6 +8,7 @@ from trainer.config.keys import (
     ACTOR,
     DEFAULTS,
     FIELDS,
+    MODEL,
     REWARD_ARGUMENTS,
     ROLLOUT,
     SECTIONS,
@@ -71,6 +72,11 @@ def disagreements(ignored: Mapping[str, Any], config: Config) -> list[str]:
             f"{ROLLOUT}.max_model_len={shown(length)} must be at least "
             f"data.max_prompt_length + data.max_response_length = {longest}."
         )
+    for section in (MODEL, "critic.model"):
+        if (names := ignored.get(f"{section}.target_parameters")) and config.value(section).uses_lora:
+            found.append(
+                f"{section}.target_parameters={shown(names)}: LoRA is supported only on linear modules."
+            )
     return found
 
 

@@ -10,7 +10,10 @@ from trainer.config.keys import DEFAULTS, FIELDS, kind, lineage, nest, nullable
 from trainer.config.schema import Config
 
 #: Keys for which verl takes null to mean the default.
-_NULL_IS_DEFAULT = ("global_profiler.tool", ".lr_warmup_steps", ".min_lr_ratio", ".log_val_generations")
+_NULL_IS_DEFAULT = (
+    *("global_profiler.tool", ".lr_warmup_steps", ".min_lr_ratio", ".log_val_generations"),
+    *(".lora_rank", ".lora_alpha"),
+)
 #: Keys that verl takes to be off when they are empty or false.
 _EMPTY_IS_OFF = ("trainer.rollout_data_dir", "trainer.validation_data_dir", "trainer.resume_from_path")
 

@@ -3,11 +3,13 @@
 import importlib.util
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from trainer.models import lora
 
 
 class PlainOps:
@@ -65,10 +67,35 @@ def project(
 ) -> Sequence[Tensor]:
     """Each linear layer applied to ``op(*inputs)``, which with ``recompute`` is not kept for backward."""
     if recompute:
-        weights = [tensor for linear in linears for tensor in (linear.weight, linear.bias)]
-        return _RecomputedProjection.apply(op, len(inputs), *inputs, *weights)
+        tensors = [tensor for linear in linears for tensor in _Matrices.of(linear)]
+        return _RecomputedProjection.apply(op, len(inputs), *inputs, *tensors)
     shared = op(*inputs)
     return [linear(shared) for linear in linears]
+
+
+class _Matrices(NamedTuple):
+    """A linear layer's tensors. With an adapter, it trains ``a`` and ``b``, and ``a`` includes the scale."""
+
+    weight: Tensor
+    bias: Tensor | None
+    a: Tensor | None
+    b: Tensor | None
+
+    @classmethod
+    def of(cls, linear: nn.Linear) -> Self:
+        adapter = lora.active(linear)
+        a, b = (adapter.A * adapter.scale, adapter.B) if adapter else (None, None)
+        return cls(linear.weight, linear.bias, a, b)
+
+    @classmethod
+    def split(cls, tensors: Sequence[Any]) -> list[Self]:
+        count = len(cls._fields)
+        return [cls(*tensors[first : first + count]) for first in range(0, len(tensors), count)]
+
+    def apply(self, x: Tensor) -> Tensor:
+        if self.a is None or self.b is None:
+            return F.linear(x, self.weight, self.bias)
+        return lora.adapted_linear(x, self.weight, self.bias, F.linear(x, self.a), self.b)
 
 
 class _RecomputedProjection(torch.autograd.Function):
@@ -76,21 +103,30 @@ class _RecomputedProjection(torch.autograd.Function):
     def forward(ctx: Any, op: Callable[..., Tensor], count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.op, ctx.count = op, count
         ctx.save_for_backward(*tensors)
-        shared, weights = op(*tensors[:count]), tensors[count:]
-        return tuple(F.linear(shared, w, b) for w, b in zip(weights[::2], weights[1::2], strict=True))
+        shared = op(*tensors[:count])
+        return tuple(layer.apply(shared) for layer in _Matrices.split(tensors[count:]))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         inputs = [tensor.detach().requires_grad_() for tensor in saved[: ctx.count]]
-        weights, biases = saved[ctx.count :: 2], saved[ctx.count + 1 :: 2]
+        layers = _Matrices.split(saved[ctx.count :])
+        wanted = _Matrices.split(ctx.needs_input_grad[2 + ctx.count :])
         with torch.enable_grad():
             shared = ctx.op(*inputs)
         weight_grads: list[Tensor | None] = []
-        for grad, bias in zip(grads, biases, strict=True):
-            weight_grads += [grad.T @ shared, None if bias is None else grad.sum(0)]
+        products = []  # whose sum is the gradient of ``shared``
+        for grad, layer, wants in zip(grads, layers, wanted, strict=True):
+            weight_grads += [grad.T @ shared if wants.weight else None, grad.sum(0) if wants.bias else None]
+            if layer.a is None or layer.b is None:
+                weight_grads += [None, None]
+            else:
+                reduced_grad = grad @ layer.b
+                weight_grads += [reduced_grad.T @ shared, grad.T @ F.linear(shared, layer.a)]
+                products.append((reduced_grad, layer.a))
+            products.append((grad, layer.weight))
         # Nothing reads the recomputed values again, so their memory takes their gradient.
-        shared_grad = torch.mm(grads[0], weights[0], out=shared.data)
-        for grad, weight in zip(grads[1:], weights[1:], strict=True):
-            shared_grad.addmm_(grad, weight)
+        shared_grad = torch.mm(*products[0], out=shared.data)
+        for product in products[1:]:
+            shared_grad.addmm_(*product)
         return None, None, *torch.autograd.grad(shared, inputs, shared_grad), *weight_grads

@@ -14,7 +14,7 @@ from trainer.data.tokenizer import load_tokenizer, local_tokenizer
 from trainer.errors import InputError
 from trainer.models.source import ModelSource
 from trainer.models.vocabulary import check_critic_vocabulary
-from trainer.pretrained.checks import position_problems
+from trainer.pretrained.checks import adapter_problems, position_problems
 from trainer.pretrained.downloads import download_models
 from trainer.rollout.settings import require_engine
 from trainer.runtime.preflight import (
@@ -49,8 +49,9 @@ class Inputs:
             sources[name] = next(same, None) or ModelSource.open(
                 role.model, random_weights=rehearsal.random_weights
             )
-        found = shape_problems(config, {name: source.shape for name, source in sources.items()})
-        found += position_problems(config)
+        shapes = {name: source.shape for name, source in sources.items()}
+        found = [*shape_problems(config, shapes), *position_problems(config)]
+        found += adapter_problems(config, shapes)
         actor = sources["actor"]
         if actor.shape.tied and actor.files and actor.files.has_own_head():
             found.append(

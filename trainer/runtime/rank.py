@@ -12,6 +12,7 @@ from trainer.algorithms.kl import KlController
 from trainer.config.rehearsal import Rehearsal
 from trainer.config.roles import engine_spec, roles
 from trainer.config.schema import Config
+from trainer.models.lora import merged
 from trainer.models.ops import has_fast_kernels
 from trainer.parallel.sharding import whole_tensors
 from trainer.parallel.world import World
@@ -60,17 +61,20 @@ class Rank:
         for name, role in self.roles.items():  # what leaves the GPU goes before anything arrives
             role.configure(wanted[name])
         for name, settings in wanted.items():
-            if name not in self.roles:
+            if name not in self.roles and settings.held_by != name:
+                self.roles[name] = self.roles[settings.held_by].without_adapter(settings)
+            elif name not in self.roles:
                 source, seed = self.inputs.sources[name], config.trainer.seed
                 self.roles[name] = Role(settings, source, self.world, self.dtype, seed, self.meter.heartbeat)
         for role in self.roles.values():
             role.restore()
 
     def actor_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The whole actor in the compute precision, a tensor at a time."""
+        """The whole actor in the compute precision, a tensor at a time, with any adapter merged in."""
         megabytes = self.config.actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes
-        self.roles["actor"].weights.wait()
-        return whole_tensors(self.roles["actor"].model, self.world, self.dtype, megabytes << 20)
+        actor = self.roles["actor"]
+        actor.weights.wait()
+        return merged(whole_tensors(actor.model, self.world, self.dtype, megabytes << 20), actor.low_ranks)
 
     @property
     def steps_per_epoch(self) -> int:

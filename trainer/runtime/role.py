@@ -1,9 +1,11 @@
 """One of the job's models: its shards, its optimizer, and where they are just now."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from pkgutil import resolve_name
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,7 @@ from trainer.batching.batch import Batch
 from trainer.batching.micro_batches import MicroBatchPlanner
 from trainer.batching.packing import Pack
 from trainer.config.roles import Batching, RoleConfig
+from trainer.models import lora
 from trainer.models.attention import attend
 from trainer.models.decoder import Execution, Recompute
 from trainer.models.ops import LigerOps, PlainOps, has_fast_kernels
@@ -21,6 +24,7 @@ from trainer.parallel.optimizer import ShardedAdamW
 from trainer.parallel.sharding import local, shard, shard_count
 from trainer.parallel.ulysses import Ulysses
 from trainer.parallel.world import World
+from trainer.pretrained.adapter import adapter_of
 from trainer.runtime.offload import HostOffload
 from trainer.specs.families import FAMILIES, HeadKind
 
@@ -48,14 +52,22 @@ class Role:
         family, head = FAMILIES[source.shape.family], HEADS[config.name]
         with torch.device("meta"):
             self.model: nn.Module = resolve_name(family.builder)(source, head)
-        if config.learner is None:  # no master copy for a model that is never updated
-            self.model.to(dtype)
-        for name, parameter in self.model.named_parameters():
-            parameter.requires_grad_(config.learner is not None and family.trains(name))
+        self.adapter = adapter_of(config.model, source.shape)
+        self._freeze(config, dtype)
+        self.low_ranks = lora.attach(self.model, self.adapter) if self.adapter else {}
         self.units = shard(self.model, family.units(source.shape, head), config.fsdp, world, dtype)
         self.model.to_empty(device="cpu" if config.fsdp.offload_policy else world.device)
-        new_head = config.name == "critic"
-        fill(self.model, source.files, new_head=new_head, seed=seed, device=world.device, heartbeat=heartbeat)
+        fill(
+            self.model,
+            source.files,
+            new_head=config.name == "critic",
+            seed=seed,
+            device=world.device,
+            heartbeat=heartbeat,
+            skip=lora.parameter_names(self.low_ranks),
+        )
+        if self.adapter:
+            lora.start(self.low_ranks, self.adapter.weights if source.files else None, seed)
         self._rotary = source.rotary(world.device)
 
         replicas = world.size // shard_count(config.fsdp, world)
@@ -66,6 +78,19 @@ class Role:
         self.rounds = 0  # PPO steps that updated it, which is what the schedule counts
         self.skipped = 0  # updates in a row with a non-finite gradient
         self.configure(config)
+
+    def _freeze(self, config: RoleConfig, dtype: torch.dtype) -> None:
+        """Keep what is not trained in the compute precision. Under LoRA a critic still trains its head."""
+        for name, parameter in self.model.named_parameters():
+            if config.learner is None or (self.adapter and not name.startswith("score.")):
+                parameter.requires_grad_(False).data = parameter.data.to(dtype)
+
+    def without_adapter(self, config: RoleConfig) -> Self:
+        """The reference model under LoRA: a role that runs this one's weights with the adapter off."""
+        base = copy.copy(self)
+        base.adapter, base.optimizer, base.state = None, None, HostOffload(list, self.world.device)
+        base.configure(config)
+        return base
 
     def accepts(self, config: RoleConfig) -> bool:
         """Whether ``configure`` can take these settings, or the model must be sharded anew."""
@@ -95,6 +120,8 @@ class Role:
 
     def __call__(self, pack: Pack, temperature: float, sum_pi_squared: bool = False) -> tuple[Tensor, ...]:
         execution = replace(self._execution, sum_pi_squared=sum_pi_squared)
+        for low_rank in self.low_ranks.values():
+            low_rank.enabled = self.adapter is not None
         return self.model(pack, execution, self._rotary, temperature)
 
     def planner(self, batch: Batch, batching: Batching) -> MicroBatchPlanner:

@@ -17,6 +17,10 @@ FEATURES_OFF: dict[str, Any] = {
     "algorithm.rollout_correction.rollout_rs": None,
     "algorithm.rollout_correction.rollout_token_veto_threshold": None,
     "algorithm.rollout_correction.bypass_mode": False,
+    "actor_rollout_ref.model.lora_rank": 0,
+    "actor_rollout_ref.model.lora_adapter_path": None,
+    "critic.model.lora_rank": 0,
+    "critic.model.lora_adapter_path": None,
 }
 
 

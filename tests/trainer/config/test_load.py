@@ -106,7 +106,7 @@ def test_bad_overrides(overrides, words):
 def test_one_message_names_every_fault():
     message = refusal(
         *("data.train_bach_size=8", "trainer.n_gpu_per_node=2", "rollout.gpu_memory_utilization=60"),
-        *("rollout.name=sglang", "critic.model.lora_rank=8", "actor.fsdp_config.fsdp_size=3", "oops=["),
+        *("rollout.name=sglang", "critic.model.lora.rank=8", "actor.fsdp_config.fsdp_size=3", "oops=["),
     )
     assert message.startswith("The job has 7 problems")
     for words in (
@@ -114,7 +114,7 @@ def test_one_message_names_every_fault():
         "trainer.n_gpus_per_node.",
         "=60",
         "sglang",
-        "lora_rank",
+        "lora.rank",
         "size=3",
     ):
         assert words in message

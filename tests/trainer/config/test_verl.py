@@ -113,7 +113,7 @@ def test_validation_samples_at_a_temperature_above_zero_unless_the_job_forbids_i
 
 
 def test_a_script_is_refused_with_all_that_it_needs():
-    needs = ("actor_rollout_ref.model.lora_rank=8", "rollout.name=sglang", "rollout.multi_turn.enable=true")
+    needs = ("actor_rollout_ref.model.lora.rank=8", "rollout.name=sglang", "rollout.multi_turn.enable=true")
     message = refusal("--config-name=multiturn", *needs, "reward_model.overlong_buffer.enable=true")
     assert "5 problems" in message and all(need in message for need in needs)
 
@@ -165,7 +165,7 @@ def test_what_would_change_the_training_is_refused_by_name(override):
 @pytest.mark.parametrize(
     "override",
     [
-        "critic.model.lora_rank=0",
+        "critic.model.lora.rank=0",
         "rollout.multi_turn.enable=False",
         "rollout.max_model_len=1024",
         "ref.fsdp_config.model_dtype=bf16",

@@ -34,7 +34,11 @@ class Unsupported:
 
 
 UNSUPPORTED = (
-    Unsupported("LoRA", _under(_MODELS, "lora_rank lora_adapter_path lora.rank lora.adapter_path"), (0,)),
+    Unsupported(
+        "Megatron's LoRA (see lora_rank and lora_adapter_path)",
+        _under(_MODELS, "lora.rank lora.adapter_path"),
+        (0,),
+    ),
     Unsupported(
         "A backend other than FSDP2, such as Megatron,",
         [
@@ -130,7 +134,7 @@ UNSUPPORTED = (
 #: but for the keys in ``UNSUPPORTED``.
 NO_EFFECT = (
     *("hydra", "ray_kwargs", "ray_init", "transfer_queue", "distillation", "skip"),
-    *_under(_MODELS, "use_shm lora lora_alpha target_modules exclude_modules fused_kernel_options"),
+    *_under(_MODELS, "use_shm lora fused_kernel_options"),
     *_under(_MODELS, "tiled_mlp mtp target_parameters"),
     *_under(_OPTIMS, "total_training_steps override_optimizer_config.fused"),
     *_under(_OPTIMS, "override_optimizer_config.foreach"),

@@ -1,0 +1,164 @@
+"""LoRA on any model's linear modules: attaching it, starting it, and merging it into whole weights.
+
+Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models". peft's own layers are not used, because they
+rename the base weights, and make three more passes over each output. Their saved form is the same.
+"""
+
+import math
+import pickle
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from trainer.errors import InputError
+from trainer.parallel.sharding import first_row, local
+from trainer.pretrained.adapter import Adapter
+
+#: How many numbers of a weight are merged at once, which bounds the temporary memory.
+MERGED_AT_ONCE = 1 << 22
+
+
+class LowRank(nn.Module):
+    """The trained part of one linear module, which adds ``scale × B × A`` to its weight."""
+
+    def __init__(self, outputs: int, inputs: int, adapter: Adapter, *, transposed: bool) -> None:
+        super().__init__()
+        self.A = nn.Parameter(torch.empty(adapter.rank, inputs, dtype=torch.float32))
+        self.B = nn.Parameter(torch.empty(outputs, adapter.rank, dtype=torch.float32))
+        self.scale = adapter.scale
+        self.transposed = transposed  # GPT-2's Conv1D stores its weight as inputs × outputs
+        self.enabled = True
+
+
+def attach(model: nn.Module, adapter: Adapter) -> dict[str, LowRank]:
+    """Give each of the adapter's modules a submodule ``lora``. Returns these by their parent's name."""
+    added = {}
+    for name, (outputs, inputs) in adapter.modules.items():
+        linear = model.get_submodule(name)
+        added[name] = linear.lora = LowRank(
+            outputs, inputs, adapter, transposed=not isinstance(linear, nn.Linear)
+        )
+        linear.forward = partial(_forward, linear)  # type: ignore[method-assign]
+    return added
+
+
+def parameter_names(added: dict[str, LowRank]) -> set[str]:
+    """The names that the adapter's parameters have in the model."""
+    return {f"{module}.lora.{matrix}" for module in added for matrix in "AB"}
+
+
+def active(linear: nn.Module) -> LowRank | None:
+    """The module's adapter, if it has one that is switched on."""
+    lora: LowRank | None = getattr(linear, "lora", None)
+    return lora if lora and lora.enabled else None
+
+
+def adapted_linear(x: Tensor, weight: Tensor, bias: Tensor | None, reduced: Tensor, b: Tensor) -> Tensor:
+    """``x × weightᵀ + bias + reduced × bᵀ``, for rows ``x``.
+
+    The large product comes last and adds to the small one, so that the sum is rounded once. Added to an
+    output that is already rounded, a small term would be lost.
+    """
+    return F.linear(reduced, b, bias).addmm_(x, weight.T)
+
+
+def _forward(linear: Any, x: Tensor) -> Tensor:
+    own_forward = type(linear).forward
+    if (lora := active(linear)) is None:
+        return own_forward(linear, x)
+    rows = x.flatten(0, -2)
+    reduced = F.linear(rows, lora.A) * lora.scale
+    if own_forward is not nn.Linear.forward:
+        return own_forward(linear, x) + F.linear(reduced, lora.B).unflatten(0, x.shape[:-1])
+    return adapted_linear(rows, linear.weight, linear.bias, reduced, lora.B).unflatten(0, x.shape[:-1])
+
+
+def peft_name(module: str, matrix: str) -> str:
+    """The name under which peft saves a module's ``A`` or ``B``."""
+    return f"base_model.model.{module}.lora_{matrix}.weight"
+
+
+@torch.no_grad()
+def start(added: dict[str, LowRank], file: Path | None, seed: int) -> None:
+    """Fill this rank's rows from a saved adapter, or as peft starts one: A at random, and B with zeros."""
+    matrices = {
+        peft_name(module, matrix): parameter
+        for module, lora in added.items()
+        for matrix, parameter in lora.named_parameters()
+    }
+    saved = _read(file, matrices) if file else None
+    for name, parameter in matrices.items():
+        whole = saved[name] if saved else _drawn(name, parameter.shape, seed)
+        shard, first = local(parameter), first_row(parameter)
+        shard.copy_(whole[first : first + len(shard)].reshape(shard.shape))
+
+
+def _drawn(name: str, shape: torch.Size, seed: int) -> Tensor:
+    if name.endswith("lora_B.weight"):
+        return torch.zeros(shape)
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    bound = 1 / math.sqrt(shape[1])
+    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+
+def _read(file: Path, expected: dict[str, nn.Parameter]) -> dict[str, Tensor]:
+    """A saved adapter's tensors, which must be exactly the expected ones."""
+    try:
+        safe = file.suffix == ".safetensors"
+        saved = load_file(file) if safe else torch.load(file, map_location="cpu", weights_only=True)
+        shapes = {name: list(tensor.shape) for name, tensor in saved.items()}
+    except (OSError, RuntimeError, EOFError, AttributeError, SafetensorError, pickle.PickleError) as error:
+        raise InputError(f"Cannot read the adapter's weights in {file}: {error}") from error
+    wanted = {name: list(parameter.shape) for name, parameter in expected.items()}
+    for name in wanted | shapes:
+        if wanted.get(name) != shapes.get(name):
+            raise InputError(
+                f"The adapter {file} does not fit its config and the model: {name} is "
+                f"{shapes.get(name, 'missing')}, and should be {wanted.get(name, 'absent')}."
+            )
+    return saved
+
+
+def merged(tensors: Iterable[tuple[str, Tensor]], added: dict[str, LowRank]) -> Iterator[tuple[str, Tensor]]:
+    """A model's whole tensors, with each adapter added to a copy of its module's weight."""
+    module_of = {f"{name}.{part}": name for name in added for part in ("weight", "lora.A", "lora.B")}
+    waiting: dict[str, Tensor] = {}
+    for name, tensor in tensors:
+        if (module := module_of.get(name)) is None:
+            yield name, tensor
+            continue
+        waiting[name] = tensor
+        if name.endswith(".lora.B"):  # the last of the module's parameters
+            weight, a, b = (waiting.pop(f"{module}.{part}") for part in ("weight", "lora.A", "lora.B"))
+            left, right = (a.T, b.T) if added[module].transposed else (b, a)
+            yield f"{module}.weight", merge(weight, left, right, added[module].scale, module)
+
+
+@torch.no_grad()
+def merge(weight: Tensor, left: Tensor, right: Tensor, scale: float, name: str) -> Tensor:
+    """``weight + scale × left × right`` in the weight's precision, as a new tensor.
+
+    bf16 is rounded stochastically. A frozen weight lies exactly on bf16's grid, so rounding to the nearest
+    would drop every change below half a step of that grid, which for hundreds of updates is nearly all of
+    them. The noise depends only on ``name``, so all ranks and all steps round alike.
+    """
+    if weight.dtype != torch.bfloat16:
+        return torch.addmm(weight, left, right, alpha=scale)
+    result, left, right = torch.empty_like(weight), left.float(), right.float()
+    generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
+    count = max(1, MERGED_AT_ONCE // weight.shape[1])
+    noise = torch.empty_like(weight[:count], dtype=torch.int32).random_(1 << 16, generator=generator)
+    for target, rows, factor in zip(*(each.split(count) for each in (result, weight, left)), strict=True):
+        exact = rows.float().addmm_(factor, right, alpha=scale)
+        # bf16 is the upper half of fp32. The noise carries into it as often as the lower half is large.
+        exact.view(torch.int32).add_(noise[: len(rows)]).bitwise_and_(-(1 << 16))
+        target.copy_(exact)
+    return result
