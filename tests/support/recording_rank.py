@@ -40,7 +40,8 @@ def watch(role, updates):
     parameters = dict(role.model.named_parameters())
 
     def step(*arguments):
-        seen = {"before": whole(parameters), "gradients": whole({n: p.grad for n, p in parameters.items()})}
+        gradients = {name: each.grad for name, each in parameters.items() if each.requires_grad}
+        seen = {"before": whole(parameters), "gradients": whole(gradients)}
         type(role.optimizer).step(role.optimizer, *arguments)
         updates.append(seen | {"after": whole(parameters)})
 

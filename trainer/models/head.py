@@ -53,13 +53,15 @@ class _Head(torch.autograd.Function):
     def backward(ctx: Any, of_log_probs: Tensor, of_entropy: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels, stats = ctx.saved_tensors
         grads = torch.stack((of_log_probs, of_entropy))
-        hidden_grad, weight_grad = torch.empty_like(hidden), torch.empty_like(weight)
+        hidden_grad = torch.empty_like(hidden)
+        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None  # frozen under LoRA
         for start in range(0, len(hidden), ctx.chunk):
             rows = slice(start, start + ctx.chunk)
             logits = hidden[rows] @ weight.T
             logits = ctx.softmax.gradient(logits, labels[rows], ctx.scale, stats[:, rows], grads[:, rows])
             torch.mm(logits, weight, out=hidden_grad[rows])
-            weight_grad.addmm_(logits.T, hidden[rows], beta=1 if start else 0)
+            if weight_grad is not None:
+                weight_grad.addmm_(logits.T, hidden[rows], beta=1 if start else 0)
             del logits
         return hidden_grad, weight_grad, None, None, None, None
 

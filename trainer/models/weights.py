@@ -3,7 +3,7 @@
 import pickle
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -130,9 +130,12 @@ def fill(
     seed: int,
     device: torch.device,
     heartbeat: Callable[[], None],
+    skip: Collection[str] = (),
 ) -> None:
     """Load ``files``, or draw everything without them. With ``new_head``, a missing scalar head is drawn."""
     for name, parameter in model.named_parameters():
+        if name in skip:
+            continue
         shard, start = local(parameter), first_row(parameter)
         is_head = name.startswith("score.")
         if files is None or (new_head and is_head and name not in files):

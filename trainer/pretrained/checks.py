@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from trainer.config.keys import MODEL, SCORER
+from trainer.config.keys import SCORER
 from trainer.config.roles import roles
-from trainer.config.rules import longest_sequence, shape_problems
+from trainer.config.rules import longest_sequence, model_section, shape_problems
 from trainer.config.schema import Config
 from trainer.errors import InputError
+from trainer.pretrained.adapter import adapter_of
 from trainer.pretrained.model_config import load_shape, position_limit
 from trainer.specs.families import Shape
 from trainer.specs.phases import RoleName
@@ -15,9 +16,23 @@ from trainer.specs.phases import RoleName
 def checked_shapes(config: Config) -> dict[RoleName, Shape]:
     """The shapes of the job's models, if its layout can split them and its sequences fit in them."""
     shapes = {name: load_shape(role.model) for name, role in roles(config).items()}
-    if found := [*shape_problems(config, shapes), *position_problems(config)]:
+    if found := [
+        *shape_problems(config, shapes),
+        *position_problems(config),
+        *adapter_problems(config, shapes),
+    ]:
         raise InputError("\n".join(found))
     return shapes
+
+
+def adapter_problems(config: Config, shapes: dict[RoleName, Shape]) -> Iterator[str]:
+    """The LoRA adapters that cannot be trained on their models."""
+    for name, role in roles(config).items():
+        try:
+            if role.learner:
+                adapter_of(role.model, shapes[name])
+        except InputError as error:
+            yield f"{model_section(name)}: {error}"
 
 
 def position_problems(config: Config) -> Iterator[str]:
@@ -25,8 +40,7 @@ def position_problems(config: Config) -> Iterator[str]:
     for name, role in roles(config).items():
         longest, lengths = longest_sequence(config, name)
         if name != "ref" and (limit := position_limit(role.model)) and longest > limit:
-            section = "critic.model" if name == "critic" else MODEL
-            remedy = f"Lower it, or set +{section}.override_config.max_position_embeddings"
+            remedy = f"Lower it, or set +{model_section(name)}.override_config.max_position_embeddings"
             if name == "reward_model":
                 remedy = f"Set a lower {SCORER}.max_length"
             yield (

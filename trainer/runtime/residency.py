@@ -37,7 +37,8 @@ def resident(phase: str, config: Config, roles: Mapping[RoleName, Role], meter: 
             if spec.trains:
                 role.state.fetch()  # completes the exchange, if no micro-batch has run
             keep_state = spec.trains and following is not None and _makes_way(role, following)
-            role.offload(keep_weights=role is following, keep_state=keep_state)
+            keep_weights = following is not None and role.weights is following.weights
+            role.offload(keep_weights=keep_weights, keep_state=keep_state)
 
 
 def _exchange_optimizer_states(trained: Role | None, roles: Iterable[Role], meter: Meter) -> None:

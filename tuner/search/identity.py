@@ -31,7 +31,7 @@ _FREE_KEYS = re.compile(
     | trainer\.(
         project_name | experiment_name | default_local_dir | logger | prometheus\..* | alerts\..*
         | total_epochs | total_training_steps | critic_warmup | val_before_train | val_only | test_freq
-        | save_freq | recovery_save_minutes | max_actor_ckpt_to_keep | resume_.*
+        | save_freq | recovery_save_minutes | save_merged_model | max_actor_ckpt_to_keep | resume_.*
         | max_skipped_updates | max_oom_restarts | log_val_generations | (rollout | validation)_data_dir
     )
     | reward\.reward_kwargs\..*

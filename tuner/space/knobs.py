@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from trainer.config.keys import MODEL, ROLLOUT
-from trainer.config.roles import phases, roles
+from trainer.config.roles import STORAGE_KEYS, phases, roles
 from trainer.config.rules import ROLE_SECTIONS
 from trainer.config.schema import Config
 from trainer.specs.phases import BATCHING_KEYS, ENGINE_PHASES, PHASE_ROLE, Phase, RoleName
@@ -245,5 +245,6 @@ def memory_savers(config: Config) -> list[tuple[Knob, Memory, Slowdown]]:
         for knob in DECLARED
         if knob.memory and knob.memory.slowdown and not knob.changes_gradient(config)
         if knob.role in built and (knob.phases is None or knob.owner in order)
+        if knob.kind not in STORAGE_KEYS or built[knob.role].held_by == knob.role
     ]
     return sorted(found, key=lambda saver: saver[2])

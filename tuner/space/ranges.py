@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from trainer.config.keys import ROLLOUT
-from trainer.config.roles import RoleConfig, engine_spec, phases, roles, round_size
+from trainer.config.roles import STORAGE_KEYS, RoleConfig, engine_spec, phases, roles, round_size
 from trainer.config.rules import longest_sequence
 from trainer.config.schema import Config
 from trainer.specs.families import Shape
@@ -30,6 +30,8 @@ class Ranges:
         engine = engine_spec(self.job)
         if knob.role not in self.roles:
             return f"the job has no {knob.role.replace('_', ' ')}"
+        if knob.kind in STORAGE_KEYS and self.roles[knob.role].held_by != knob.role:
+            return "under LoRA the reference model uses the actor's weights"
         if knob.phases and knob.owner not in phases(self.job):
             return f"the job's step has no {knob.owner} phase"
         if self.job.trainer.device == "cpu" and {Requires.GPU, Requires.PREALLOCATING_ENGINE} & {

@@ -20,6 +20,7 @@ _OUR_KEYS = (
     *("trainer.offload_prefetch", "trainer.max_skipped_updates", "trainer.max_oom_restarts"),
     f"{ROLLOUT}.decode_burst",
     *("trainer.prometheus", "trainer.recovery_save_minutes", "reward.max_concurrent_calls"),
+    "trainer.save_merged_model",
     *(f"{CORRECTION}.rollout_rs_threshold_lower", f"{CORRECTION}.rollout_token_veto_threshold"),
     *(CUSTOM_ESTIMATOR, CUSTOM_LOSS),
 )
