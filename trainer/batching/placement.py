@@ -4,9 +4,11 @@ import heapq
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
-from trainer.batching.batch import Ints
 from trainer.config.schema import Learner
+
+Ints = NDArray[np.int64]  # as in ``batch``, which imports torch; the time model places sequences without it
 
 
 def place(
