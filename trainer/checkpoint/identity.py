@@ -53,9 +53,8 @@ def identity(config: Config, rehearsal: Rehearsal, inputs: Inputs) -> dict[str, 
     for name, source in inputs.sources.items():
         fields[f"{name}.weights"] = source.files.fingerprint() if source.files else "random"
         fields |= {f"{name}.shape.{key}": value for key, value in stored_shape(source.shape).items()}
-    for name, role in roles(config).items():
-        if role.learner:
-            adapter = _adapter(adapter_of(role.model, inputs.sources[name].shape))
+        if (role := roles(config)[name]).learner:
+            adapter = _adapter(adapter_of(role.model, source.shape))
             fields |= {f"{model_section(name)}.{key}": value for key, value in adapter.items()}
     if not config.reward.reward_model.enable:  # beside a reward model, the function only validates
         fields |= _reward_function(config) | _length_penalty(config)
