@@ -25,14 +25,22 @@ def shard_count(settings: Fsdp, world: World) -> int:
     return settings.fsdp_size if 0 < settings.fsdp_size < world.size else world.size
 
 
+def adds_up_on_gpu(settings: Fsdp) -> bool:
+    """Whether offloaded gradients stay on the GPU until a mini-batch ends.
+
+    FSDP2 can keep them there only on a mesh with replicas, and one replica is enough. On such a mesh it
+    always holds them until the end of a backward pass.
+    """
+    return settings.offload_policy and not settings.accumulate_on_host
+
+
 def shard(
     model: nn.Module, unit_names: Sequence[str], settings: Fsdp, world: World, dtype: torch.dtype
 ) -> list[FSDPModule]:
     """Shard a model on the meta device. Returns its units in the order that they run, the root first."""
     pinned = world.device.type == "cuda"
     options: dict[str, Any] = {
-        # FSDP2 adds offloaded gradients up on the GPU only if the mesh has replicas, and one is enough.
-        "mesh": world.mesh(shard_count(settings, world), with_outer=settings.offload_policy),
+        "mesh": world.mesh(shard_count(settings, world), with_outer=adds_up_on_gpu(settings)),
         "mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(pin_memory=pinned) if settings.offload_policy else OffloadPolicy(),
     }

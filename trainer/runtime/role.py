@@ -21,7 +21,7 @@ from trainer.models.ops import LigerOps, PlainOps, has_fast_kernels
 from trainer.models.source import ModelSource
 from trainer.models.weights import fill
 from trainer.parallel.optimizer import ShardedAdamW
-from trainer.parallel.sharding import local, shard, shard_count
+from trainer.parallel.sharding import adds_up_on_gpu, local, shard, shard_count
 from trainer.parallel.ulysses import Ulysses
 from trainer.parallel.world import World
 from trainer.pretrained.adapter import adapter_of
@@ -95,7 +95,8 @@ class Role:
     def accepts(self, config: RoleConfig) -> bool:
         """Whether ``configure`` can take these settings, or the model must be sharded anew."""
         now, then = self.config.fsdp, config.fsdp
-        return (now.offload_policy, now.fsdp_size) == (then.offload_policy, then.fsdp_size)
+        same_mesh = now.fsdp_size == then.fsdp_size and adds_up_on_gpu(now) == adds_up_on_gpu(then)
+        return same_mesh and now.offload_policy == then.offload_policy
 
     def configure(self, config: RoleConfig) -> None:
         """Apply new speed settings that need no resharding."""

@@ -61,7 +61,7 @@ def test_the_offload_policy_takes_the_gradients_only_if_they_add_up_on_the_host(
     assert savings(policy)["update_actor"] == pytest.approx(3 * ACTOR_SHARD)
     policy[f"{FSDP}.accumulate_on_host"] = True
     assert savings(policy)["update_actor"] == pytest.approx(4 * ACTOR_SHARD)
-    assert savings(policy, f"{FSDP}.fsdp_size=4")["update_actor"] == pytest.approx(2 * 4 * ACTOR_SHARD)
+    assert savings(policy, f"{FSDP}.fsdp_size=4")["update_actor"] == pytest.approx(2 * 3 * ACTOR_SHARD)
 
 
 def test_offloaded_activations_move_to_the_host_in_powers_of_two():

@@ -104,8 +104,8 @@ class _Update(_Pass):
         super().__init__(layout, batch)
         self.head = self.table * layout.own_head
         self.unsynced = layout.fsdp.use_no_sync_for_gradient_accumulation and batch.more_follow
-        # Offloaded gradients wait on the GPU for the last micro-batch, unless they add up on the host.
-        waiting = batch.more_follow and not layout.fsdp.accumulate_on_host
+        # Offloaded gradients wait on the GPU, unless they add up on the host and there are no replicas.
+        waiting = layout.replicas > 1 or not layout.fsdp.accumulate_on_host
         self.keeps_shards = waiting or not (layout.fsdp.offload_policy and layout.on_gpu)
         self.whole = layout.checkpointed or 0
         self.each_saves = sum(self.block.saved(self.whole))
