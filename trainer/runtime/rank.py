@@ -74,7 +74,11 @@ class Rank:
         megabytes = self.config.actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes
         actor = self.roles["actor"]
         actor.weights.wait()
-        return merged(whole_tensors(actor.model, self.world, self.dtype, megabytes << 20), actor.low_ranks)
+        if actor.offloads_weights:  # not before the engine reads, since waking it waits for every copy
+            actor.weights.write_back()
+        yield from merged(
+            whole_tensors(actor.model, self.world, self.dtype, megabytes << 20), actor.low_ranks
+        )
 
     @property
     def steps_per_epoch(self) -> int:

@@ -17,7 +17,7 @@ _SAME_SIZE = 1.001
 def resident(phase: str, config: Config, roles: Mapping[RoleName, Role], meter: Meter) -> Iterator[None]:
     """Hold the phase's model on the GPU for the block, and meanwhile move the other phases' models.
 
-    The next phase's weights arrive. What the last update has changed leaves, where that takes no more memory.
+    The next phase's weights arrive, and the last update's optimizer state leaves if it has not yet.
     """
     spec = PHASES[phase]
     role, following = (
@@ -26,8 +26,6 @@ def resident(phase: str, config: Config, roles: Mapping[RoleName, Role], meter: 
     if role and role.offloads_weights:
         with meter.moving():
             role.weights.wait()
-        if not spec.trains:
-            role.weights.write_back()
     _exchange_optimizer_states(role if spec.trains else None, roles.values(), meter)
     if following and config.trainer.offload_prefetch and not spec.wakes_engine:
         following.weights.fetch()  # never beside the engine, whose cache wants all the room there is
