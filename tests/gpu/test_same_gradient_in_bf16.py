@@ -60,8 +60,19 @@ def config_of(folder, name):
     )
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
+#: With the second program, sequences of 16 tokens count as long, so that cuDNN's attention takes them.
+RANKS = {
+    "FlashAttention": ["-m", "tests.support.recording_rank"],
+    "cuDNN": [
+        "-c",
+        "import runpy, trainer.models.long_attention as attention; attention.LEAST_WORK = 16 * 16 * 128; "
+        "runpy.run_module('tests.support.recording_rank', run_name='__main__')",
+    ],
+}
+
+
+@pytest.fixture(scope="module", params=RANKS)
+def run(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("bf16")
     fields = SIZES | {"eos_token_id": list(range(4750, 5000)), "initializer_range": 0.03}
     make_model(folder / "qwen2", **fields)
@@ -73,7 +84,7 @@ def run(tmp_path_factory):
     )
     jobs = {name: [config_of(folder, name).model_dump()] for name in CASES}
     (folder / "jobs.json").write_text(json.dumps(jobs))
-    with Python(["-m", "tests.support.recording_rank", folder / "jobs.json", folder], folder / "log") as rank:
+    with Python([*RANKS[request.param], folder / "jobs.json", folder], folder / "log") as rank:
         rank.wait()
     return folder, rank.output[-4000:]
 
