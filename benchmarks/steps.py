@@ -1,10 +1,11 @@
 """Time whole steps beside verl, stock vLLM and an earlier version of this trainer, all on one GPU.
 
-    python -m benchmarks.steps FOLDER --verl "python verl_step.py" --earlier /path/to/checkout
+    python -m benchmarks.steps FOLDER --verl ./time_verl.sh --earlier /path/to/checkout
 
-The --verl command takes JOB.yaml, LENGTHS.json, --steps N and optionally --expert. It trains that job in verl
-at those lengths, and prints each step's metrics as a line of JSON. FOLDER keeps every run's metrics, so the
-same command goes on where it was stopped, and --only with no names just prints the table.
+The --verl command enters verl's own environment. It takes JOB.yaml, LENGTHS.json, any overrides, --steps N
+and optionally --expert. It trains that job at those lengths, and prints each step's metrics as a line of
+JSON. FOLDER keeps every run's metrics, so the same command goes on where it was stopped, and --only with no
+names just prints the table. Both runs of a ratio must be from one machine.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from typing import Any
 
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths
+from trainer.errors import RunError
 from trainer.system.files import replace_file
 from tuner.records import BEST_FILE, LENGTHS_FILE
 
@@ -44,6 +46,7 @@ class Runner:
 
     folder: Path
     verl: list[str]
+    verl_overrides: list[str]
     earlier: Path | None
 
     def runs(self) -> Iterator[tuple[str, Callable[[], Metrics]]]:
@@ -80,9 +83,12 @@ class Runner:
 
     def _in_verl(self, job: str, *flags: str) -> Metrics:
         files = JOBS / f"{job}.yaml", self._lengths(job) / LENGTHS_FILE
-        command = [*self.verl, *map(str, files), "--steps", str(STEPS), *flags]
+        command = [*self.verl, *map(str, files), *self.verl_overrides, "--steps", str(STEPS), *flags]
         lines = subprocess.check_output(command, text=True).splitlines()
-        return [json.loads(line) for line in lines if line.startswith("{")]
+        steps = [json.loads(line) for line in lines if line.startswith("{")]
+        if len(steps) != STEPS or not all(step.get("lengths_ok", True) for step in steps):
+            raise RunError(f"verl did not run {STEPS} steps at the given lengths.")
+        return steps
 
     def _lengths(self, job: str) -> Path:
         return self._stored(job, Lengths.typical(load_job(JOBS / f"{job}.yaml", []).config))
@@ -108,7 +114,7 @@ def _train(checkout: Path, job: Path, lengths: Path, *overrides: str) -> Metrics
         return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 
 
-def table(results: dict[str, Metrics]) -> str:
+def table(results: dict[str, Metrics], machines: dict[str, str]) -> str:
     """The measures and their targets. A ratio is of speed unless it says time."""
 
     def figure(run: str, metric: str) -> float:
@@ -117,6 +123,8 @@ def table(results: dict[str, Metrics]) -> str:
     def ratio(phase: str, slower: str, faster: str) -> str:
         if not {slower, faster} <= results.keys():
             return "not measured"
+        if machines[slower] != machines[faster]:
+            return "not measured on one machine"
         above, below = (figure(run, f"timing_s/{phase}") for run in (slower, faster))
         return f"{above / below:.2f} ({above:.2f} s against {below:.2f} s)"
 
@@ -151,25 +159,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--verl", default="", help="the command that times verl")
+    parser.add_argument("--verl-overrides", nargs="*", default=[], help="settings that verl needs to fit")
     parser.add_argument("--earlier", type=Path, help="a checkout of the version to compare updates with")
     parser.add_argument("--only", nargs="*", help="make just the runs of these names")
     options = parser.parse_args()
     folder = options.folder.resolve()
-    runs = dict(Runner(folder, shlex.split(options.verl), options.earlier).runs())
+    runs = dict(Runner(folder, shlex.split(options.verl), options.verl_overrides, options.earlier).runs())
     if unknown := set(options.only or ()) - runs.keys():
         parser.error(f"There is no run {min(unknown)}. With these options there are {', '.join(runs)}.")
     file = folder / "steps.json"
-    stored: dict[str, Any] = (
-        json.loads(file.read_text()) if file.exists() else {"machine": _machine(), "runs": {}}
-    )
+    stored: dict[str, Any] = json.loads(file.read_text()) if file.exists() else {"machines": {}, "runs": {}}
+    failed = []
     for name in runs if options.only is None else options.only:
-        if name not in stored["runs"]:
-            if stored["machine"] != _machine():
-                parser.error(f"{file} is from {stored['machine']}, so times from here would not compare.")
-            print(f"Running {name}", file=sys.stderr, flush=True)
-            stored["runs"][name] = runs[name]()
-            replace_file(file, json.dumps(stored))
-    print(stored["machine"], table(stored["runs"]), sep="\n\n")
+        if name in stored["runs"]:
+            continue
+        print(f"Running {name}", file=sys.stderr, flush=True)
+        try:
+            stored["runs"][name], stored["machines"][name] = runs[name](), _machine()
+        except (subprocess.CalledProcessError, RunError) as error:
+            failed.append(f"{name} failed: {error}")
+            continue
+        replace_file(file, json.dumps(stored))
+    print(*sorted(set(stored["machines"].values())), "", table(stored["runs"], stored["machines"]), sep="\n")
+    if failed:
+        sys.exit("\n".join(failed))
 
 
 if __name__ == "__main__":
