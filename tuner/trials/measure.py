@@ -263,7 +263,7 @@ class TrialExecutor:
         self, index: int, phase: str, cost: Cost, part: PartialPass | None = None, warm_up: Cost | None = None
     ) -> None:
         """Send a phase's time, scaled to the whole batch, and its memory, including the warm-up's."""
-        result = PhaseResult(**dataclasses.asdict(cost))
+        result = PhaseResult(**vars(cost) | {"communication": None})
         if part:
             result.seconds = (
                 part.projected_seconds(cost.seconds - cost.offload_seconds) + cost.offload_seconds
