@@ -20,10 +20,9 @@ from torch.nn import functional as F
 
 from trainer.errors import InputError
 from trainer.parallel.sharding import first_row, local
-from trainer.pretrained.adapter import Adapter
+from trainer.pretrained.adapter import MERGED_AT_ONCE, Adapter
 
-#: How many numbers of a weight are merged at once, which bounds the temporary memory.
-MERGED_AT_ONCE = 1 << 22
+_PARTS = ("weight", "lora.A", "lora.B")
 
 
 class LowRank(nn.Module):
@@ -61,24 +60,41 @@ def active(linear: nn.Module) -> LowRank | None:
     return lora if lora and lora.enabled else None
 
 
-def adapted_linear(x: Tensor, weight: Tensor, bias: Tensor | None, reduced: Tensor, b: Tensor) -> Tensor:
-    """``x × weightᵀ + bias + reduced × bᵀ``, for rows ``x``.
-
-    The large product comes last and adds to the small one, so that the sum is rounded once. Added to an
-    output that is already rounded, a small term would be lost.
-    """
-    return F.linear(reduced, b, bias).addmm_(x, weight.T)
-
-
 def _forward(linear: Any, x: Tensor) -> Tensor:
     own_forward = type(linear).forward
     if (lora := active(linear)) is None:
         return own_forward(linear, x)
-    rows = x.flatten(0, -2)
-    reduced = F.linear(rows, lora.A) * lora.scale
     if own_forward is not nn.Linear.forward:
-        return own_forward(linear, x) + F.linear(reduced, lora.B).unflatten(0, x.shape[:-1])
-    return adapted_linear(rows, linear.weight, linear.bias, reduced, lora.B).unflatten(0, x.shape[:-1])
+        return own_forward(linear, x) + F.linear(F.linear(x, lora.A) * lora.scale, lora.B)
+    rows = x.flatten(0, -2)
+    result = _AdaptedLinear.apply(rows, linear.weight, linear.bias, lora.A, lora.B, lora.scale)
+    # The large product comes last and adds to the small one, so that the sum is rounded once. Added to an
+    # output that is already rounded, a small term would be lost.
+    result.detach().addmm_(rows.detach(), linear.weight.T)
+    return result if x.dim() == 2 else result.unflatten(0, x.shape[:-1])
+
+
+class _AdaptedLinear(torch.autograd.Function):
+    """The gradients of an adapted linear module, and its output without the frozen weight's product.
+
+    The caller adds that product, which saves nothing. So a checkpoint, whose recomputation stops at the last
+    saved tensor, does not repeat it for a layer's last module.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+    ) -> Tensor:
+        reduced, ctx.scale = F.linear(x, a).mul_(scale), scale
+        ctx.save_for_backward(x, weight, a, b, reduced)
+        return F.linear(reduced, b, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, a, b, reduced = ctx.saved_tensors
+        reduced_grad = (grad @ b).mul_(ctx.scale)
+        x_grad = (reduced_grad @ a).addmm_(grad, weight) if ctx.needs_input_grad[0] else None
+        return x_grad, None, None, reduced_grad.T @ x, grad.T @ reduced, None
 
 
 def peft_name(module: str, matrix: str) -> str:
@@ -129,7 +145,7 @@ def _read(file: Path, expected: dict[str, nn.Parameter]) -> dict[str, Tensor]:
 
 def merged(tensors: Iterable[tuple[str, Tensor]], added: dict[str, LowRank]) -> Iterator[tuple[str, Tensor]]:
     """A model's whole tensors, with each adapter added to a copy of its module's weight."""
-    module_of = {f"{name}.{part}": name for name in added for part in ("weight", "lora.A", "lora.B")}
+    module_of = {f"{name}.{part}": name for name in added for part in _PARTS}
     waiting: dict[str, Tensor] = {}
     for name, tensor in tensors:
         if (module := module_of.get(name)) is None:
@@ -137,9 +153,13 @@ def merged(tensors: Iterable[tuple[str, Tensor]], added: dict[str, LowRank]) -> 
             continue
         waiting[name] = tensor
         if name.endswith(".lora.B"):  # the last of the module's parameters
-            weight, a, b = (waiting.pop(f"{module}.{part}") for part in ("weight", "lora.A", "lora.B"))
-            left, right = (a.T, b.T) if added[module].transposed else (b, a)
-            yield f"{module}.weight", merge(weight, left, right, added[module].scale, module)
+            yield f"{module}.weight", _merged_weight(module, added[module], waiting)
+
+
+def _merged_weight(module: str, lora: LowRank, waiting: dict[str, Tensor]) -> Tensor:
+    weight, a, b = (waiting.pop(f"{module}.{part}") for part in _PARTS)
+    left, right = (a.T, b.T) if lora.transposed else (b, a)
+    return merge(weight, left, right, lora.scale, module)
 
 
 @torch.no_grad()
@@ -161,4 +181,5 @@ def merge(weight: Tensor, left: Tensor, right: Tensor, scale: float, name: str) 
         # bf16 is the upper half of fp32. The noise carries into it as often as the lower half is large.
         exact.view(torch.int32).add_(noise[: len(rows)]).bitwise_and_(-(1 << 16))
         target.copy_(exact)
+        del exact
     return result

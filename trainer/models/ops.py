@@ -68,13 +68,14 @@ def project(
     """Each linear layer applied to ``op(*inputs)``, which with ``recompute`` is not kept for backward."""
     if recompute:
         tensors = [tensor for linear in linears for tensor in _Matrices.of(linear)]
-        return _RecomputedProjection.apply(op, len(inputs), *inputs, *tensors)
+        scales = [adapter.scale if adapter else 0.0 for adapter in map(lora.active, linears)]
+        return _RecomputedProjection.apply(op, len(inputs), scales, *inputs, *tensors)
     shared = op(*inputs)
     return [linear(shared) for linear in linears]
 
 
 class _Matrices(NamedTuple):
-    """A linear layer's tensors. With an adapter, it trains ``a`` and ``b``, and ``a`` includes the scale."""
+    """A linear layer's tensors. ``a`` and ``b`` are those of its adapter, if it has one."""
 
     weight: Tensor
     bias: Tensor | None
@@ -84,7 +85,7 @@ class _Matrices(NamedTuple):
     @classmethod
     def of(cls, linear: nn.Linear) -> Self:
         adapter = lora.active(linear)
-        a, b = (adapter.A * adapter.scale, adapter.B) if adapter else (None, None)
+        a, b = (adapter.A, adapter.B) if adapter else (None, None)
         return cls(linear.weight, linear.bias, a, b)
 
     @classmethod
@@ -92,41 +93,43 @@ class _Matrices(NamedTuple):
         count = len(cls._fields)
         return [cls(*tensors[first : first + count]) for first in range(0, len(tensors), count)]
 
-    def apply(self, x: Tensor) -> Tensor:
+    def apply(self, x: Tensor, scale: float) -> Tensor:
         if self.a is None or self.b is None:
             return F.linear(x, self.weight, self.bias)
-        return lora.adapted_linear(x, self.weight, self.bias, F.linear(x, self.a), self.b)
+        return F.linear(F.linear(x, self.a).mul_(scale), self.b, self.bias).addmm_(x, self.weight.T)
 
 
 class _RecomputedProjection(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: Callable[..., Tensor], count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.op, ctx.count = op, count
+    def forward(
+        ctx: Any, op: Callable[..., Tensor], count: int, scales: list[float], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.op, ctx.count, ctx.scales = op, count, scales
         ctx.save_for_backward(*tensors)
-        shared = op(*tensors[:count])
-        return tuple(layer.apply(shared) for layer in _Matrices.split(tensors[count:]))
+        shared, layers = op(*tensors[:count]), _Matrices.split(tensors[count:])
+        return tuple(layer.apply(shared, scale) for layer, scale in zip(layers, scales, strict=True))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         inputs = [tensor.detach().requires_grad_() for tensor in saved[: ctx.count]]
         layers = _Matrices.split(saved[ctx.count :])
-        wanted = _Matrices.split(ctx.needs_input_grad[2 + ctx.count :])
+        wanted = _Matrices.split(ctx.needs_input_grad[3 + ctx.count :])
         with torch.enable_grad():
             shared = ctx.op(*inputs)
         weight_grads: list[Tensor | None] = []
         products = []  # whose sum is the gradient of ``shared``
-        for grad, layer, wants in zip(grads, layers, wanted, strict=True):
+        for grad, layer, wants, scale in zip(grads, layers, wanted, ctx.scales, strict=True):
             weight_grads += [grad.T @ shared if wants.weight else None, grad.sum(0) if wants.bias else None]
             if layer.a is None or layer.b is None:
                 weight_grads += [None, None]
             else:
-                reduced_grad = grad @ layer.b
-                weight_grads += [reduced_grad.T @ shared, grad.T @ F.linear(shared, layer.a)]
+                reduced, reduced_grad = F.linear(shared, layer.a).mul_(scale), (grad @ layer.b).mul_(scale)
+                weight_grads += [reduced_grad.T @ shared, grad.T @ reduced]
                 products.append((reduced_grad, layer.a))
             products.append((grad, layer.weight))
         # Nothing reads the recomputed values again, so their memory takes their gradient.
         shared_grad = torch.mm(*products[0], out=shared.data)
         for product in products[1:]:
             shared_grad.addmm_(*product)
-        return None, None, *torch.autograd.grad(shared, inputs, shared_grad), *weight_grads
+        return None, None, None, *torch.autograd.grad(shared, inputs, shared_grad), *weight_grads

@@ -72,8 +72,9 @@ class Role:
 
         replicas = world.size // shard_count(config.fsdp, world)
         self.optimizer = optimizer = ShardedAdamW(self.model, world, replicas) if config.learner else None
-        parameters = list(self.model.parameters())
-        self.weights = HostOffload(lambda: [local(parameter) for parameter in parameters], world.device)
+        parameters = sorted(self.model.parameters(), key=lambda parameter: parameter.requires_grad)
+        frozen = sum(not parameter.requires_grad for parameter in parameters)
+        self.weights = HostOffload(lambda: [local(each) for each in parameters], world.device, frozen)
         self.state = HostOffload(optimizer.local_state if optimizer else list, world.device)
         self.rounds = 0  # PPO steps that updated it, which is what the schedule counts
         self.skipped = 0  # updates in a row with a non-finite gradient
