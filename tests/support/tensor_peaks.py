@@ -95,7 +95,7 @@ def measure(case, world):
         rank = Rank(config, rehearsal, Inputs.open(config, rehearsal), world, Events())
         stack.callback(rank.close)
         step, roles = Step(rank, 1, *step_sources(rank, 1)), rank.roles.values()
-        shards = [local(parameter) for role in roles for parameter in role.model.parameters()]
+        shards = [local(each) for model in {role.model for role in roles} for each in model.parameters()]
         shards += [moment for role in roles if role.optimizer for moment in role.optimizer.local_state()]
         peaks = {"shards": sum(shard.nbytes for shard in shards)}
         for phase in case["phases"]:

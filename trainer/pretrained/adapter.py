@@ -6,7 +6,7 @@ Names are matched by peft's rules. peft itself imports torch, which planning a j
 import math
 import re
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -21,6 +21,8 @@ from trainer.specs.families import HEAD, Shape
 ADAPTER_CONFIG = "adapter_config.json"
 #: The files that may hold an adapter's weights. The first one that it has is used.
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+#: How many numbers of a weight are merged at once, which bounds the temporary memory.
+MERGED_AT_ONCE = 1 << 22
 #: The fields of peft's config that do not change what a saved adapter computes.
 _HARMLESS = (
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type", "inference_mode"),
@@ -47,6 +49,20 @@ class _Settings(BaseModel, frozen=True, allow_inf_nan=False):
     init_lora_weights: bool | Literal["gaussian", "orthogonal", "eva"] = True
 
 
+class AdapterSize(NamedTuple):
+    """What the estimates of memory and time need of an adapter. Sums are over all its modules."""
+
+    rank: int
+    modules: int
+    widths: int  # the sum of their input and output sizes
+    weights: int  # the sum of the sizes of their frozen matrices
+    largest: int  # of those matrices
+
+    @property
+    def parameters(self) -> int:
+        return self.rank * self.widths
+
+
 @dataclass(frozen=True)
 class Adapter:
     """A LoRA adapter of one model: it adds ``scale × B × A`` to the weight of each of its modules."""
@@ -55,13 +71,17 @@ class Adapter:
     alpha: float
     rank_stabilized: bool  # rsLoRA, which divides alpha by the square root of the rank
     modules: dict[str, tuple[int, int]]  # each one's output and input size, by its full name
-    parameters: int
     weights: Path | None  # the file that it starts from
     dropout: float  # what a saved adapter asks for; this trainer applies none
 
     @property
     def scale(self) -> float:
         return self.alpha / (math.sqrt(self.rank) if self.rank_stabilized else self.rank)
+
+    @cached_property
+    def size(self) -> AdapterSize:
+        sizes, widths = list(map(math.prod, self.modules.values())), sum(map(sum, self.modules.values()))
+        return AdapterSize(self.rank, len(sizes), widths, sum(sizes), max(sizes))
 
     def peft_config(self, base_model: str) -> dict[str, Any]:
         """The content of ``adapter_config.json``. It has no field that an older peft would not know."""
@@ -91,7 +111,7 @@ def parameter_counts(role: RoleConfig, shape: Shape) -> ParameterCounts:
     base, adapter = shape.parameters(language_head=role.head_chunk > 0), adapter_of(role.model, shape)
     if role.learner is None:
         return ParameterCounts(0, base)
-    return ParameterCounts(adapter.parameters, base) if adapter else ParameterCounts(base, 0)
+    return ParameterCounts(adapter.size.parameters, base) if adapter else ParameterCounts(base, 0)
 
 
 def adapter_of(model: Model, shape: Shape) -> Adapter | None:
@@ -151,9 +171,8 @@ def _adapter(settings: _Settings, shape: Shape, weights: Path | None) -> Adapter
     if not chosen:
         raise InputError(f"target_modules and exclude_modules select no module. {_choices(linears)}")
     modules = {name: linears[name] for name in chosen}
-    count = settings.r * sum(map(sum, modules.values()))
     return Adapter(
-        settings.r, settings.lora_alpha, settings.use_rslora, modules, count, weights, settings.lora_dropout
+        settings.r, settings.lora_alpha, settings.use_rslora, modules, weights, settings.lora_dropout
     )
 
 

@@ -11,11 +11,12 @@ from trainer.parallel.transfer import PinnedBytes, Transfer
 class HostOffload:
     """Moves a set of tensors to the host and back.
 
-    It empties and refills their storage in place, so FSDP2's views of it stay valid.
+    It empties and refills their storage in place, so FSDP2's views of it stay valid. The first ``frozen`` of
+    the tensors never change, so they are copied to the host only once.
     """
 
-    def __init__(self, tensors: Callable[[], list[Tensor]], device: torch.device) -> None:
-        self._tensors, self._device = tensors, device
+    def __init__(self, tensors: Callable[[], list[Tensor]], device: torch.device, frozen: int = 0) -> None:
+        self._tensors, self._device, self._frozen = tensors, device, frozen
         self._host: PinnedBytes | None = None
         self._sizes: list[int] = []
         self._arriving: Transfer | None = None
@@ -37,10 +38,11 @@ class HostOffload:
         """Start copying the tensors to the host, if they have changed. They may be read meanwhile."""
         if self.offloaded or self._host_is_current:
             return
+        first = 0 if self._host is None else self._frozen
         if self._host is None:
             self._sizes = [storage.nbytes() for storage in self._storages()]
             self._host = PinnedBytes(sum(self._sizes), self._device)
-        pairs = zip(self._host.bytes.split(self._sizes), self._bytes(), strict=True)
+        pairs = zip(self._host.bytes.split(self._sizes)[first:], self._bytes()[first:], strict=True)
         self._leaving, self._host_is_current = Transfer(pairs, self._device), True
 
     def offload(self) -> None:

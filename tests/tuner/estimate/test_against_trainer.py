@@ -48,6 +48,7 @@ SYNC = ("update_weights", "old_log_prob", "update_actor")
 ALL = (*SYNC, "ref", "values", "update_critic")
 SHARE = f"{MODEL}.gradient_checkpointing_share"
 NO_CHECKPOINTS = {f"{MODEL}.enable_gradient_checkpointing": False}
+LORA = {f"{MODEL}.lora_rank": 8, "critic.model.lora_rank": 8}
 REWARD_MODEL = {
     "reward_model.enable": True,
     "reward_model.model_path": "{folder}",
@@ -116,6 +117,11 @@ CASES = {
     ),
     "no sync": Case({f"{FSDP}.use_no_sync_for_gradient_accumulation": True}, wide=True),
     "other prefetch": Case({f"{FSDP}.forward_prefetch": True, f"{FSDP}.backward_prefetch": False}, wide=True),
+    "lora": Case(LORA, phases=ALL[1:]),
+    "lora, nothing recomputed": Case(LORA | NO_CHECKPOINTS, QWEN3, dtype="bfloat16"),
+    "lora, fused": Case(LORA | {SHARE: 0.5}, TIED, dtype="bfloat16", fused=True),
+    "lora, buffers": Case(LORA, phases=ALL[1:], wide=True, dtype="bfloat16", fused=True),
+    "lora, one shard": Case(LORA | {f"{FSDP}.fsdp_size": 1}, TIED, SYNC, wide=True, dtype="bfloat16"),
 }
 
 

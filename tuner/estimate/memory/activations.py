@@ -63,8 +63,10 @@ class BlockMemory:
         ]
 
     def _norm(self, size: int, cheap: bool) -> list[int]:
-        """What a norm saves: its input, or unfused, the input in fp32 and the normalised values."""
-        return [size] if cheap or self._layout.fused_ops else [size * FP32 // self._layout.width, size]
+        """What a norm saves: its input. Unfused, that is in fp32, with the result if it is trained."""
+        if cheap or self._layout.fused_ops:
+            return [size]
+        return [size * FP32 // self._layout.width] + [size] * self._layout.trains_base
 
     def _attention(self, cheap: bool) -> list[int]:
         layout = self._layout
@@ -89,7 +91,15 @@ class BlockMemory:
 
     def _mlp(self, cheap: bool) -> list[int]:
         inner = 2 if cheap else 3 if self._layout.fused_ops else 4
-        return self._norm(self.output, cheap) + [self.output] * (not cheap) + [self._inner] * inner
+        saved = self._norm(self.output, cheap) + [self.output] * (not cheap) + [self._inner] * inner
+        return saved if cheap else saved + self._reduced()
+
+    def _reduced(self) -> list[int]:
+        """What the layer's LoRA modules save: each one's input, reduced to the adapter's rank."""
+        if not (lora := self._layout.lora):
+            return []
+        each = self._layout.width * self._batch.tokens * lora.rank
+        return [each] * math.ceil(lora.modules / self._layout.shape.layers)
 
 
 def inputs(layout: Layout, batch: MicroBatch) -> int:

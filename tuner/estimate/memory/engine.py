@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from trainer.config.roles import engine_ranks, engine_spec, round_size
 from trainer.config.schema import Config
+from trainer.pretrained.adapter import MERGED_AT_ONCE
 from trainer.rollout.settings import temperature_of
 from trainer.units import GIB
 from tuner.estimate.memory.layout import FP32, Layout
@@ -69,7 +70,8 @@ class EngineMemory:
         """The peak while the engine takes the actor's weights."""
         woken = self._weights if self.claims_gpu_fraction or not self._spec.preallocates else 0.0
         limit = self._rollout.checkpoint_engine.update_weights_bucket_megabytes << 20
-        return Moment("the weight sync", gathered=_gathering(self._actor, limit), engine=woken)
+        gathered = _gathering(self._actor, limit) + _merging(self._actor)
+        return Moment("the weight sync", gathered=gathered, engine=woken)
 
     def generating(self) -> Moment:
         """The peak while the engine generates."""
@@ -113,6 +115,12 @@ class EngineMemory:
         return max(mlp, width * tokens * shape.hidden + sequences * shape.vocab * per_logit)
 
 
+def _merging(actor: Layout) -> int:
+    """Merging an adapter copies one weight, and rounding takes fp32 values and noise for some rows."""
+    size = actor.lora.largest if actor.lora else 0
+    return actor.width * size + 2 * FP32 * min(size, MERGED_AT_ONCE) * (actor.width < FP32)
+
+
 @lru_cache(maxsize=1024)
 def _gathering(actor: Layout, limit: int) -> float:
     """The most that the weight sync holds: a bucket, and the tensor that the engine took last."""
@@ -121,7 +129,7 @@ def _gathering(actor: Layout, limit: int) -> float:
         whole = sum(bucket)
         buffers = whole * (1 + (actor.shards > 1) / actor.shards)
         if actor.fsdp.offload_policy and actor.on_gpu:
-            buffers += max(bucket) * FP32 / actor.width / actor.shards
+            buffers += max(bucket) * actor.stored_width / actor.width / actor.shards
         if actor.shards == 1 or len(bucket) == 1:  # its tensors are views, which keep all of it
             peak, taken = max(peak, buffers + taken), whole
         else:

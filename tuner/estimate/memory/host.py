@@ -14,14 +14,20 @@ def offloaded(layout: Layout) -> float:
     if not layout.fsdp.offload_policy:
         return layout.offloads_weights * layout.weight_bytes + layout.offloads_state * layout.optimizer_bytes
     weights = _total(_pinned_shards(layout, layout.stored_width)) if layout.on_gpu else layout.weight_bytes
-    return weights + layout.optimizer_bytes
+    adapter = FP32 * layout.adapter_parameters / layout.shards * layout.on_gpu
+    return weights + adapter + layout.optimizer_bytes
 
 
 def pinned_pool(updates: Iterable[tuple[Layout, MicroBatch]]) -> int:
     """Offloaded gradients and activations. torch keeps freed blocks, and the updates reuse each other's."""
     pool: Counter[int] = Counter()
     for layout, batch in updates:
-        blocks = _pinned_shards(layout, FP32) if layout.fsdp.offload_policy else Counter()
+        blocks: Counter[int] = Counter()
+        if layout.fsdp.offload_policy and layout.lora:
+            each = FP32 * layout.lora.parameters // (2 * layout.lora.modules * layout.shards)
+            blocks[_rounded(each)] = 2 * layout.lora.modules
+        elif layout.fsdp.offload_policy:
+            blocks = _pinned_shards(layout, FP32)
         if layout.offloads_activations:
             block = BlockMemory(layout, batch)
             for index in range(layout.shape.layers - 1):

@@ -6,6 +6,7 @@ from typing import Self
 
 from trainer.config.roles import RoleConfig, previews_mini_batches
 from trainer.config.schema import Config, Fsdp
+from trainer.pretrained.adapter import AdapterSize, adapter_of
 from trainer.specs.families import Shape
 
 FP32 = 4
@@ -36,6 +37,7 @@ class Layout:
     checkpointed: int | None  # the first layers, recomputed whole; None if nothing is recomputed
     offloads_activations: bool
     columns: int = COLUMNS  # per-token columns that a pass keeps on the device at most
+    lora: AdapterSize | None = None  # of the reference model too, whose pass gathers the actor's adapter
 
     @classmethod
     def of(cls, config: Config, role: RoleConfig, shape: Shape) -> Self:
@@ -59,6 +61,7 @@ class Layout:
             # On a CPU they would only move within the same memory.
             offloads_activations=on_gpu and model.enable_activation_offload,
             columns=COLUMNS + correction.weighs + correction.rejects + previews_mini_batches(config),
+            lora=adapter.size if (adapter := adapter_of(role.model, shape)) else None,
         )
 
     @property
@@ -76,17 +79,30 @@ class Layout:
         return self.shape.parameters(language_head=self.head_chunk > 0)
 
     @property
+    def trains_base(self) -> bool:
+        """Whether the model's own weights get gradients, and not only an adapter."""
+        return self.trained and not self.lora
+
+    @property
+    def adapter_parameters(self) -> int:
+        return self.lora.parameters if self.lora else 0
+
+    @property
+    def trained_parameters(self) -> int:
+        return (self.adapter_parameters or self.parameters) * self.trained
+
+    @property
     def stored_width(self) -> int:
-        """Bytes per stored weight. A trained model keeps its master weights in fp32."""
-        return FP32 if self.trained else self.width
+        """Bytes per stored weight of the model's own. What is trained is stored in fp32."""
+        return FP32 if self.trains_base else self.width
 
     @property
     def weight_bytes(self) -> float:
-        return self.stored_width * self.parameters / self.shards
+        return (self.stored_width * self.parameters + FP32 * self.adapter_parameters) / self.shards
 
     @property
     def optimizer_bytes(self) -> float:
-        return 2 * self.weight_bytes if self.trained else 0.0
+        return 2 * FP32 * self.trained_parameters / self.shards
 
     @property
     def offloads_weights(self) -> bool:

@@ -72,7 +72,7 @@ class MemoryModel:
 
     def _residents(self, job: "_Job") -> dict[str, set[RoleName]]:
         """The models on the GPU in each phase. It is cached, because most of a search's configs agree."""
-        key = (job.order, tuple(job.roles), job.config.trainer.offload_prefetch)
+        key = (job.order, tuple(job.roles), tuple(job.stored), job.config.trainer.offload_prefetch)
         if key not in self._known_residents:
             self._known_residents[key] = dict(job.residents())
         return self._known_residents[key]
@@ -84,6 +84,8 @@ class _Job:
     def __init__(self, config: Config, shapes: dict[RoleName, Shape], gpu_gib: float) -> None:
         self.config, self.roles, self.order = config, roles(config), phases(config)
         self.layouts = {name: Layout.of(config, role, shapes[name]) for name, role in self.roles.items()}
+        #: The models that have weights of their own.
+        self.stored = {name: each for name, each in self.layouts.items() if self.roles[name].held_by == name}
         self.engine = EngineMemory(config, self.layouts["actor"], gpu_gib)
         self.on_gpu = config.trainer.device == "cuda"
 
@@ -91,7 +93,8 @@ class _Job:
         """Each phase, with the models that would be fetched for it if they were offloaded."""
         kept: set[RoleName] = set()
         for phase in self.order:
-            role, following = self._role(phase), following_role(self.config, phase)
+            running = self._role(phase), following_role(self.config, phase)
+            role, following = (self.roles[name].held_by if name else None for name in running)
             if role:
                 kept.add(role)
             if following and self.config.trainer.offload_prefetch and phase not in ENGINE_PHASES:
@@ -105,7 +108,7 @@ class _Job:
         peak = max(self._moments(phase), key=lambda moment: moment.total + scale * moment.activations)
         updated = self._role(phase) if phase in UPDATES else None
         weights = optimizer = 0.0
-        for name, layout in self.layouts.items():
+        for name, layout in self.stored.items():
             if not layout.fsdp.offload_policy:
                 weights += layout.weight_bytes * (name in held or not layout.offloads_weights)
                 optimizer += layout.optimizer_bytes * (name == updated or not layout.offloads_state)
@@ -120,7 +123,7 @@ class _Job:
             "runtime": CUDA_RUNTIME if self.on_gpu else self._process(),
         }
         if not self.on_gpu:  # the host's memory is the rank's own
-            parts["offloaded"] = sum(map(host.offloaded, self.layouts.values()))
+            parts["offloaded"] = sum(map(host.offloaded, self.stored.values()))
         if offset or scale:
             parts["correction"] = offset * GIB + scale * peak.activations
         return PhaseMemory({name: size / GIB for name, size in parts.items()}, peak.name)
@@ -133,7 +136,7 @@ class _Job:
             for phase, name in updates
             for batch in fullest(self.config, phase, self.roles[name])
         )
-        return self._process() + sum(map(host.offloaded, self.layouts.values())) + pool
+        return self._process() + sum(map(host.offloaded, self.stored.values())) + pool
 
     def _process(self) -> float:
         return (GPU_PROCESS if self.on_gpu else CPU_PROCESS) + engine_spec(self.config).host_bytes

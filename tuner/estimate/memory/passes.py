@@ -1,7 +1,7 @@
 """The moments at which a forward pass or an update can peak, and what each holds beside the shards."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from tuner.estimate.memory.activations import BlockMemory, inputs, logits
@@ -36,7 +36,8 @@ class _Pass:
 
     def __init__(self, layout: Layout, batch: MicroBatch) -> None:
         self.layout, self.batch, self.width = layout, batch, layout.width
-        self.layers, self.layer = layout.shape.layers, layout.shape.layer_parameters
+        self.layers = layout.shape.layers
+        self.layer = layout.shape.layer_parameters + layout.adapter_parameters // self.layers
         self.table = layout.shape.embedding_parameters
         self.block, self.last = BlockMemory(layout, batch), BlockMemory(layout, batch, last=True)
         self.inputs = inputs(layout, batch)
@@ -61,7 +62,7 @@ class _Forward(_Pass):
     """A pass with no gradients. An FSDP unit's gather buffer lives until the next unit's is copied out."""
 
     def moments(self) -> Iterator[Moment]:
-        yield from self._gathering()
+        yield from self.gathering()
         after_last = self.table * self.layout.own_head
         yield self._layer(self.layers - 1, self.last, after_last)
         if self.layers > 1:
@@ -71,7 +72,7 @@ class _Forward(_Pass):
         work = logits(self.layout, self.batch, backward=False)
         yield Moment("the head", self.inputs + self.last.output, held + buffer, head=work)
 
-    def _gathering(self) -> Iterator[Moment]:
+    def gathering(self) -> Iterator[Moment]:
         layout, hidden = self.layout, self.inputs + self.block.input
         layer = self.width * self.layer + self.buffer(self.layer)
         ahead = self.buffer(self.layer) * layout.fsdp.forward_prefetch
@@ -103,6 +104,11 @@ class _Update(_Pass):
     def __init__(self, layout: Layout, batch: MicroBatch) -> None:
         super().__init__(layout, batch)
         self.head = self.table * layout.own_head
+        # The weights of a layer, of a table and of the head that get gradients.
+        self.layer_trained = self.layer if layout.trains_base else layout.adapter_parameters // self.layers
+        self.table_trained, self.head_trained = (
+            size * layout.trains_base for size in (self.table, self.head)
+        )
         self.unsynced = layout.fsdp.use_no_sync_for_gradient_accumulation and batch.more_follow
         # Offloaded gradients wait on the GPU, unless they add up on the host and there are no replicas.
         waiting = layout.replicas > 1 or not layout.fsdp.accumulate_on_host
@@ -116,35 +122,44 @@ class _Update(_Pass):
         turning = {0, 1, self.whole - 1, self.whole, self.layers - 2, self.layers - 1}
         for index in sorted(turning & set(range(self.layers)), reverse=True):
             yield from self._layer(index)
-        yield from self._embedding()
+        yield from self._embedding() if self.layout.trains_base else self._forward()
+
+    def _forward(self) -> Iterator[Moment]:
+        """With no gradients for the tables and matrices, the forward pass's gathering can be the peak."""
+        saved = self._saved_below(self.layers - 1) - self.inputs
+        for moment in _Forward(self.layout, self.batch).gathering():
+            yield replace(moment, activations=moment.activations + saved, gradients=self._gradients(0))
 
     def _head(self) -> Iterator[Moment]:
-        layout, last, table = self.layout, self.last, self.width * self.table * bool(self.layout.head_chunk)
-        norm = last.output if layout.fused_ops else last.output * (1 + FP32 // self.width)
+        layout, last = self.layout, self.last
+        table = self.width * self.table_trained * bool(layout.head_chunk)
+        norm = last.output if layout.fused_ops else last.output * (layout.trains_base + FP32 // self.width)
         below = self.inputs if layout.offloads_activations else self._saved_below(self.layers - 1)
         saved = below + sum(last.saved(self.layers - 1)) + norm + last.output
         held = self._gathered(self.layers, 0) + self._prefetched(self.layer)
         work = logits(layout, self.batch, backward=True)
         whole = held + self.width * self.head
         yield Moment("the head's backward", saved + last.output, whole, self._gradients(0) + table, work)
-        if layout.own_head:
+        if self.head_trained:
             whole = held + self.width * self.head * self._stays_gathered
             gradients = self._reducing(0, self.table, self.table)
             yield Moment("reducing the head's gradient", saved, whole, gradients)
 
     def _layer(self, index: int) -> Iterator[Moment]:
         is_last = index == self.layers - 1
-        block, done = self.last if is_last else self.block, self.head + (self.layers - 1 - index) * self.layer
+        block, tied = self.last if is_last else self.block, self.root * self.layout.trains_base
+        done = self.head_trained + (self.layers - 1 - index) * self.layer_trained
         below = self._saved_below(index)
         # A tied table is gathered already, and its gradient from the head waits for the embedding's.
         ahead = self._prefetched(self.layer if index else self.table * (not self.layout.tied))
         held = self._gathered(index, ahead) + self.width * self.head * self._stays_gathered
         # The last reduction's fp32 input is freed only when the next one starts.
-        waiting = self._gradients(done) + self.root + FP32 * (self.head if is_last else self.layer)
+        waiting = self._gradients(done) + tied + FP32 * (self.head_trained if is_last else self.layer_trained)
         for activations, parameters in block.backward(index):
             whole = held + self.width * self.layer
-            yield Moment("a layer's backward", below + activations, whole, waiting + self.width * parameters)
-        gradients = self._reducing(done, self.layer, 0) + self.root
+            gradients = waiting + self.width * min(parameters, self.layer_trained)
+            yield Moment("a layer's backward", below + activations, whole, gradients)
+        gradients = self._reducing(done, self.layer_trained, 0) + tied
         whole = held + self.width * self.layer * self._stays_gathered
         yield Moment("reducing a layer's gradient", below + block.input, whole, gradients)
 
@@ -190,8 +205,8 @@ class _Update(_Pass):
         layout = self.layout
         sharded = FP32 / layout.shards * self.keeps_shards
         if self.unsynced:
-            return sharded * done + FP32 * (layout.parameters - done)
-        return sharded * (layout.parameters if self.batch.more_follow else done)
+            return sharded * done + FP32 * (layout.trained_parameters - done)
+        return sharded * (layout.trained_parameters if self.batch.more_follow else done)
 
     def _reducing(self, done: int, parameters: int, lingering: int) -> float:
         """All gradients while a unit's is copied to an fp32 buffer and reduced into a new shard.

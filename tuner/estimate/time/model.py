@@ -23,6 +23,9 @@ from tuner.estimate.time.scheduler import SchedulerLimits
 from tuner.estimate.time.tokens import TokenCounter
 from tuner.estimate.time.work import NEVER, PhaseTime, Work, estimated
 
+#: Bytes that are read and written for each weight to widen it, add an adapter, round it and narrow it again.
+MERGING_BYTES = 6 + 8 + 12 + 8 + 6
+
 
 @dataclass(frozen=True)
 class _Timing:
@@ -115,8 +118,9 @@ class TimeModel:
         bucket = config.actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes << 20
         gather = Traffic(Collective("weight_sync", "all_gather", actor.shards), whole // bucket + 1, whole)
         streamed = actor.weight_bytes * (actor.fsdp.offload_policy and actor.on_gpu)
+        merging = MERGING_BYTES * actor.lora.weights if actor.lora else 0
         work = Work(
-            memory_bytes=actor.weight_bytes + 2 * whole * (1 + 1 / engine_ranks(config)),
+            memory_bytes=actor.weight_bytes + merging + 2 * whole * (1 + 1 / engine_ranks(config)),
             from_host_bytes=streamed,
             traffic=(gather,) * (actor.shards > 1),
         )

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from trainer.config.roles import roles
 from trainer.config.schema import Config
 from trainer.specs.phases import ENGINE_PHASES, PHASE_ROLE, UPDATES, Phase, RoleName
-from tuner.estimate.memory.layout import Layout
+from tuner.estimate.memory.layout import FP32, Layout
 from tuner.estimate.time.rates import Rates
 from tuner.estimate.time.work import PhaseTime
 
@@ -23,19 +24,22 @@ def with_offload(
 
     ``forward_seconds`` is the least that a model takes for the batch, during which the next one can arrive.
     """
-    name, at = PHASE_ROLE[phase], order.index(phase)
+    built = roles(config)
+    held_by = {each: built[PHASE_ROLE[each]].held_by for each in order if each in PHASE_ROLE}
+    name, at = held_by[phase], order.index(phase)
     layout, before, after = layouts[name], order[at - 1], order[(at + 1) % len(order)]
+    changed = FP32 * layout.trained_parameters / layout.shards  # the host keeps its copy of frozen weights
     #: Each move's bytes, and the seconds of other work that it runs beside.
     arriving: list[tuple[float, float]] = []
     leaving: list[tuple[float, float]] = []
-    if layout.offloads_weights and PHASE_ROLE.get(before) != name:
+    if layout.offloads_weights and held_by.get(before) != name:
         prefetched = config.trainer.offload_prefetch and before not in ENGINE_PHASES
         earlier = forward_seconds(PHASE_ROLE[before]) * (3 if before in UPDATES else 1) if prefetched else 0.0
         arriving.append((layout.weight_bytes, earlier))
     if layout.offloads_weights and phase == Phase.UPDATE_WEIGHTS:  # while the engine reads them
-        leaving.append((layout.weight_bytes, time.seconds))
-    elif layout.offloads_weights and phase in UPDATES and PHASE_ROLE.get(after) != name:
-        leaving.append((layout.weight_bytes, 0.0))
+        leaving.append((changed, time.seconds))
+    elif layout.offloads_weights and phase in UPDATES and held_by.get(after) != name:
+        leaving.append((changed, 0.0))
     if layout.offloads_state and phase in UPDATES:
         learner = config.actor_rollout_ref.actor if name == "actor" else config.critic
         steps = learner.ppo_epochs * config.data.train_batch_size / learner.ppo_mini_batch_size

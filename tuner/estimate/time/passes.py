@@ -8,6 +8,7 @@ from functools import cached_property
 from trainer.config.roles import RoleConfig, previews_mini_batches
 from trainer.config.schema import Config
 from trainer.parallel.traffic import Collective, CollectiveKind, Direction, Period, Traffic
+from trainer.pretrained.adapter import AdapterSize
 from trainer.specs.phases import UPDATES, Phase
 from tuner.estimate.memory.layout import FP32, Layout
 from tuner.estimate.time.communication import Cover, communication_time
@@ -19,6 +20,8 @@ from tuner.estimate.time.work import PhaseTime, Work
 LAYER_OPERATIONS = 14
 #: What FSDP2 adds for each layer and direction: a cast, a copy in and a copy out for each of its tensors.
 SHARDING_OPERATIONS = 3 * 9
+#: What a LoRA module adds: two thin products and a scaling.
+ADAPTER_OPERATIONS = 3
 #: For a chunk of logits: the product, the softmax, the gather and the entropy.
 CHUNK_OPERATIONS = 4
 #: Numbers in fp32 that AdamW reads and writes for each weight, with the gradient's norm.
@@ -74,7 +77,7 @@ class PassWork:
     @cached_property
     def _trained(self) -> float:
         """The weights that get a gradient in this pass."""
-        return self.layout.parameters * self._updates
+        return self.layout.trained_parameters * self._updates
 
     @cached_property
     def _forwards(self) -> int:
@@ -95,6 +98,16 @@ class PassWork:
         return self._forwards + self._recomputed + self._backward
 
     @cached_property
+    def _adapter(self) -> AdapterSize | None:
+        """The LoRA adapter that this pass runs. The reference model's pass has it switched off."""
+        return self.layout.lora if self.layout.trained else None
+
+    @cached_property
+    def _adapter_runs(self) -> float:
+        """How often the adapter goes over its modules' inputs and outputs. A backward pass does so twice."""
+        return self._forwards + self._recomputed + 2 * self._updates
+
+    @cached_property
     def _chunks(self) -> float:
         chunk, size = self.layout.head_chunk, self.size
         return size.micro_batches * math.ceil(size.outputs / size.micro_batches / chunk) if chunk else 0.0
@@ -102,6 +115,10 @@ class PassWork:
     @cached_property
     def _operations(self) -> float:
         layer = LAYER_OPERATIONS * self._runs + SHARDING_OPERATIONS * (self._forwards + self._updates)
+        if self._adapter:
+            layer += (
+                ADAPTER_OPERATIONS * self._adapter.modules / self.layout.shape.layers * self._adapter_runs
+            )
         head = CHUNK_OPERATIONS * self._chunks * (self._forwards + 2 * self._updates)
         return self.size.micro_batches * self.layout.shape.layers * layer + head
 
@@ -150,6 +167,8 @@ class PassWork:
         activations = (
             2 * self._activation_bytes() * (self._runs + cheap) * (1 if layout.fused_ops else UNFUSED)
         )
+        if self._adapter:  # its products are so thin that reading and writing bounds them
+            activations += size.tokens * width * self._adapter.widths * self._adapter_runs
         moved = sum(self._gathers.values()) * gather + gradients + self._swapped_bytes() * 4
         return weights + activations + moved + self._head_bytes() + self._optimizer_bytes(on_host=False)
 
