@@ -1,6 +1,7 @@
 """The engines and devices that tests run on.
 
-vLLM's CPU build lives in an environment of its own, whose Python ``VLLM_CPU_PYTHON`` names.
+On a CPU, vLLM and SGLang each live in an environment of their own, whose Python ``VLLM_CPU_PYTHON`` or
+``SGLANG_CPU_PYTHON`` names. On a GPU, the tests run the engines that are installed.
 """
 
 import os
@@ -8,10 +9,13 @@ import sys
 import tempfile
 from contextlib import nullcontext
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
+
+from trainer.specs.engines import ENGINES
 
 
 @dataclass(frozen=True)
@@ -28,17 +32,21 @@ class Setup:
 
 def case(*fields):
     setup = Setup(*fields)
-    marks = [pytest.mark.gpu] if setup.device == "cuda" else [pytest.mark.slow] * (setup.engine == "vllm")
+    marks = [pytest.mark.gpu] if setup.device == "cuda" else [pytest.mark.slow] * (setup.engine != "hf")
     return pytest.param(setup, id=str(setup), marks=marks)
 
 
 def interpreter(setup):
-    if (setup.engine, setup.device) != ("vllm", "cpu"):
-        return sys.executable
-    if "VLLM_CPU_PYTHON" not in os.environ:
-        assert not os.environ.get("CI"), "CI must set VLLM_CPU_PYTHON"
-        pytest.skip("VLLM_CPU_PYTHON is not set")
-    return os.environ["VLLM_CPU_PYTHON"]
+    package = ENGINES[setup.engine].package
+    if package and setup.device == "cpu":
+        variable = f"{package.upper()}_CPU_PYTHON"
+        if variable not in os.environ:
+            assert not os.environ.get("CI"), f"CI must set {variable}"
+            pytest.skip(f"{variable} is not set")
+        return os.environ[variable]
+    if package and not find_spec(package):
+        pytest.skip(f"{package} is not installed")
+    return sys.executable
 
 
 def exclusive(setup):

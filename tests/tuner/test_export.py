@@ -65,7 +65,10 @@ def winner(tmp_path):
     """The winning config of a study in ``tmp_path`` that has a literal secret and a reference."""
     study = report_studies.finished()
     study.job = study.job.with_values(
-        {REWARD_ARGUMENTS: {"api_key": "it's abc123"}, ENGINE_ARGUMENTS: {"hf_token": "${oc.env:HUB}"}}
+        {
+            REWARD_ARGUMENTS: {"api_key": "it's abc123"},
+            ENGINE_ARGUMENTS["vllm"]: {"hf_token": "${oc.env:HUB}"},
+        }
     )
     config = study.best_config
     study.job = masked(study.job)
@@ -79,10 +82,10 @@ def test_both_formats_take_secrets_from_best_yaml_and_keep_references(tmp_path, 
     text, (overrides, notes) = export_yaml(tmp_path), export_verl(tmp_path)
     assert "def456" not in text + "".join(overrides) and "abc123" not in "".join(notes)
     job = job_from_text(tmp_path, text).config
-    assert all(job.value(key) == winner.value(key) for key in (REWARD_ARGUMENTS, ENGINE_ARGUMENTS))
+    assert all(job.value(key) == winner.value(key) for key in (REWARD_ARGUMENTS, ENGINE_ARGUMENTS["vllm"]))
     theirs = composed(unquoted(overrides))
     assert theirs(f"{REWARD_ARGUMENTS}.api_key") == "it's abc123"
-    assert theirs(f"{ENGINE_ARGUMENTS}.hf_token") == "def456"
+    assert theirs(f"{ENGINE_ARGUMENTS['vllm']}.hf_token") == "def456"
 
 
 @pytest.mark.parametrize("export", [export_yaml, export_verl])

@@ -18,13 +18,27 @@ class EngineSpec:
     keys: tuple[str, ...] = ()
     restart_keys: tuple[str, ...] = ()
     uses_triton: bool = False
+    #: Whether one engine's GPUs may be on several nodes.
+    spans_nodes: bool = True
+    #: Whether it can give the log-probs after the cut by ``top_k`` and ``top_p``.
+    cuts_log_probs: bool = True
 
     #: Whether its memory is claimed at start. On a GPU, ``gpu_memory_utilization`` says how much.
     preallocates: bool = False
-    #: In bytes: what it adds to a rank's process, and what its buffers and CUDA graphs keep during sleep.
+    #: In bytes: the host memory that it adds to a rank, and what its buffers and graphs keep during sleep.
     host_bytes: float = 0.0
     buffer_bytes: float = 0.0
     graph_bytes: float = 0.0
+    #: Whether it measures its working memory and its graphs at start, and takes them out of its fraction.
+    profiles_memory: bool = False
+    #: In bytes: what its sampler keeps beside the weights for each logit, and what it makes of one in a step.
+    kept_logit_bytes: int = 0
+    sampled_logit_bytes: int = 0
+    #: How many whole tensors it holds beside its weights while it takes them.
+    copies_of_a_tensor: int = 0
+    #: Those of its ``engine_kwargs`` that fix the size of its cache in bytes, or cap it in tokens.
+    cache_bytes_argument: str | None = None
+    cache_tokens_argument: str | None = None
 
     #: Lower-case parts of its errors when its fraction of the GPU is too small, and when that is not free.
     too_small_messages: tuple[str, ...] = ()
@@ -41,6 +55,15 @@ _VLLM_RESTART_KEYS = (
     "tensor_model_parallel_size",
     "engine_kwargs.vllm",
 )
+_SGLANG_RESTART_KEYS = (
+    "gpu_memory_utilization",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "enforce_eager",
+    "enable_prefix_caching",
+    "tensor_model_parallel_size",
+    "engine_kwargs.sglang",
+)
 
 #: By the value of ``actor_rollout_ref.rollout.name``.
 ENGINES = {
@@ -55,11 +78,37 @@ ENGINES = {
         host_bytes=2.0 * GIB,
         buffer_bytes=0.15 * GIB,
         graph_bytes=0.3 * GIB,
+        profiles_memory=True,
+        kept_logit_bytes=4,  # a table that counts each sequence's tokens
+        cache_bytes_argument="kv_cache_memory_bytes",
         too_small_messages=(
             "no available memory for the cache blocks",
             "larger than the available kv cache memory",
         ),
         not_free_messages=("less than desired gpu memory utilization",),
+    ),
+    "sglang": EngineSpec(
+        "SGLang",
+        "trainer.rollout.sglang:SglangEngine",
+        package="sglang",
+        keys=(*_SGLANG_RESTART_KEYS, "calculate_log_probs"),
+        restart_keys=_SGLANG_RESTART_KEYS,
+        uses_triton=True,
+        spans_nodes=False,
+        cuts_log_probs=False,
+        preallocates=True,
+        host_bytes=4.0 * GIB,  # a server and a scheduler, which are each about as large as a rank
+        buffer_bytes=1.5 * GIB,  # the scheduler's own CUDA context and workspaces, and the weights' buffer
+        graph_bytes=0.5 * GIB,
+        sampled_logit_bytes=12,  # in fp32: the logit, its probability's logarithm, and the sampler's noise
+        copies_of_a_tensor=2,
+        cache_tokens_argument="max_total_tokens",
+        too_small_messages=(
+            "leave no gpu memory for the kv cache",
+            "please try to increase --mem-fraction-static",
+            "kv cache is too small for one sequence",
+        ),
+        not_free_messages=("fraction of the gpu is not free",),
     ),
     "hf": EngineSpec(
         "transformers",
@@ -67,6 +116,9 @@ ENGINES = {
         keys=("max_num_seqs", "max_num_batched_tokens"),
     ),
 }
+
+#: The engines that take further arguments, each under ``engine_kwargs.NAME``.
+ENGINES_WITH_ARGUMENTS = tuple(name for name, spec in ENGINES.items() if f"engine_kwargs.{name}" in spec.keys)
 
 DEFAULT_ENGINE = "vllm"
 #: The engine of a job that names none, on a CPU or where the default one is not installed.

@@ -233,13 +233,18 @@ def test_arguments_keep_their_names_and_only_their_environment_references_are_li
     arguments = {"api_key": "${oc.env:JUDGE}", "headers": [{"a": "x ${oc.env:JUDGE}"}], "text": "${x}"}
     arguments["weights"] = {"gpt-4.1": 1, "a b:c": 2}
     text = {"trainer.experiment_name": "${oc.env:JUDGE}"}
-    config = own_job().config.with_values({REWARD_ARGUMENTS: arguments, ENGINE_ARGUMENTS: {"a.b": 1}} | text)
+    config = own_job().config.with_values(
+        {REWARD_ARGUMENTS: arguments, ENGINE_ARGUMENTS["vllm"]: {"a.b": 1}} | text
+    )
     monkeypatch.setenv("JUDGE", "abc123")
     overrides, _ = verl_overrides(config, [])
     theirs = composed(overrides)
     assert "abc123" not in "".join(overrides)
     assert theirs(REWARD_ARGUMENTS) == arguments | {"api_key": "abc123", "headers": [{"a": "x abc123"}]}
-    assert (theirs(ENGINE_ARGUMENTS), theirs("trainer.experiment_name")) == ({"a.b": 1}, "${oc.env:JUDGE}")
+    assert (theirs(ENGINE_ARGUMENTS["vllm"]), theirs("trainer.experiment_name")) == (
+        {"a.b": 1},
+        "${oc.env:JUDGE}",
+    )
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=30)

@@ -18,9 +18,10 @@ LIMITS = {"max_num_seqs": 6, "max_num_batched_tokens": 128, "gpu_memory_utilizat
 
 BURSTS = [case("vllm", device, 1, 8) for device in ("cpu", "cuda")]
 STOCK = [case("vllm", device, 1, 1) for device in ("cpu", "cuda")]
-SINGLE = [case("hf", "cpu"), case("hf", "cuda"), case("vllm", "cuda"), *BURSTS, *STOCK]
+SGLANG = [case("sglang", device) for device in ("cpu", "cuda")]
+SINGLE = [case("hf", "cpu"), case("hf", "cuda"), case("vllm", "cuda"), *BURSTS, *STOCK, *SGLANG]
 #: Ulysses 2 and rollout tensor parallelism 2
-PAIRS = [case("vllm", "cpu", 2, 8), case("vllm", "cuda", 2)]
+PAIRS = [case("vllm", "cpu", 2, 8), case("vllm", "cuda", 2), case("sglang", "cpu", 2)]
 every_engine = pytest.mark.parametrize("setup", SINGLE + PAIRS)
 
 

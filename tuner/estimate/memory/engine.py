@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 
+from trainer.config.keys import ENGINE_ARGUMENTS
 from trainer.config.roles import engine_ranks, engine_spec, round_size
 from trainer.config.schema import Config
 from trainer.pretrained.adapter import MERGED_AT_ONCE
@@ -17,7 +18,7 @@ from tuner.estimate.memory.passes import Moment
 SAMPLING = 2 + 4 * FP32
 #: What top-k or top-p adds: sorted values and int64 ranks, each with the sort's spare buffer.
 SORTING = 2 * (FP32 + 8)
-BLOCK_TOKENS = 16  # vLLM hands out its cache in blocks, and keeps one back
+BLOCK_TOKENS = 16  # an engine hands out its cache in blocks, and keeps one back
 
 
 class EngineMemory:
@@ -31,9 +32,8 @@ class EngineMemory:
         shape = actor.shape
         self._weights = actor.width * actor.parameters / ranks
         if self.claims_gpu_fraction:
-            # vLLM's sampler counts each sequence's tokens in a table that sleeps with the weights.
-            self._weights += FP32 * rollout.max_num_seqs * shape.vocab
-        self._token = 2 * actor.width * shape.layers * math.ceil(shape.kv_heads / ranks) * shape.head_dim
+            self._weights += self._spec.kept_logit_bytes * rollout.max_num_seqs * shape.vocab
+        self._token = shape.kv_bytes_per_token(actor.width, ranks)
         requests = max(config.data.train_batch_size, round_size(config)) * rollout.n
         self.sequences = min(rollout.max_num_seqs, math.ceil(requests * ranks / config.world_size))
 
@@ -47,7 +47,7 @@ class EngineMemory:
         """What the engine keeps while the other phases run."""
         if self.claims_gpu_fraction:
             return self._spec.buffer_bytes + self._graphs
-        return self._weights + self._cache if self._spec.preallocates else 0.0  # vLLM cannot sleep on a CPU
+        return self._weights + self._cache if self._spec.preallocates else 0.0  # it cannot sleep on a CPU
 
     @property
     def cache_tokens(self) -> int:
@@ -70,7 +70,8 @@ class EngineMemory:
         """The peak while the engine takes the actor's weights."""
         woken = self._weights if self.claims_gpu_fraction or not self._spec.preallocates else 0.0
         limit = self._rollout.checkpoint_engine.update_weights_bucket_megabytes << 20
-        gathered = _gathering(self._actor, limit) + _merging(self._actor)
+        copies = self._spec.copies_of_a_tensor * self._actor.width * self._actor.shape.embedding_parameters
+        gathered = _gathering(self._actor, limit) + _merging(self._actor) + copies
         return Moment("the weight sync", gathered=gathered, engine=woken)
 
     def generating(self) -> Moment:
@@ -95,17 +96,24 @@ class EngineMemory:
 
     @property
     def _cache(self) -> float:
-        """vLLM gives the cache its fraction of the GPU, less what a profiling run at its limits needed."""
+        """The engine's fraction of the GPU, less its weights and what any profiling run needed."""
         rollout = self._rollout
         if not self.claims_gpu_fraction:
             return self.sequences * self._config.max_sequence_length * self._token
-        if isinstance(fixed := rollout.engine_kwargs.vllm.get("kv_cache_memory_bytes"), int) and fixed:
+        if fixed := self._argument(self._spec.cache_bytes_argument):
             return float(fixed)
-        profiled = self._working_at_limits(copies_logits=False)
-        return rollout.gpu_memory_utilization * self._gpu - self._weights - profiled - self._graphs
+        cache = rollout.gpu_memory_utilization * self._gpu - self._weights
+        if self._spec.profiles_memory:
+            cache -= self._working_at_limits(copies_logits=False) + self._graphs
+        return min(cache, (self._argument(self._spec.cache_tokens_argument) or math.inf) * self._token)
+
+    def _argument(self, name: str | None) -> int | None:
+        """The number that the job passes to the engine under this name."""
+        value = self._config.value(ENGINE_ARGUMENTS[self._rollout.name]).get(name) if name else None
+        return value if isinstance(value, int) else None
 
     def _working_at_limits(self, *, copies_logits: bool) -> float:
-        per_logit = self._actor.width + FP32 * copies_logits
+        per_logit = self._actor.width + max(self._spec.sampled_logit_bytes, FP32 * copies_logits)
         return self._working(self._rollout.max_num_batched_tokens, self._rollout.max_num_seqs, per_logit)
 
     def _working(self, tokens: int, sequences: int, per_logit: int) -> float:

@@ -1,0 +1,58 @@
+"""What the ranks and SGLang's processes share: a private folder, and the messages on its sockets."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from trainer.errors import InputError, RunError
+
+
+class StartedServer(NamedTuple):
+    server_pid: int
+    cache_tokens: int
+
+
+class SchedulerState(NamedTuple):
+    running: int
+    waiting: int
+    cached_tokens: int
+
+
+class FinishedRequest(NamedTuple):
+    tokens: list[int]
+    log_probs: list[float]
+    preemptions: int
+
+
+@dataclass(frozen=True)
+class EngineFolder:
+    """Holds an engine's model config, a socket for each of its ranks, and its processes' first error."""
+
+    path: Path
+
+    def address(self, rank: int) -> str:
+        """Where the engine's rank with this index listens."""
+        return str(self.path / f"rank{rank}")
+
+    @contextmanager
+    def recording_failure(self) -> Iterator[None]:
+        """Write down the block's error for the ranks, before SGLang ends all of its processes over it."""
+        try:
+            yield
+        except Exception as error:
+            record = self.path / "failure"
+            with suppress(OSError), record.open("x", errors="replace") as file:
+                file.write(f"{type(error).__name__}: {error}")
+            raise
+
+    def failure(self) -> InputError | RunError:
+        """Why SGLang's processes have ended."""
+        try:
+            kind, _, message = (self.path / "failure").read_text().partition(": ")
+        except FileNotFoundError:
+            return RunError("One of SGLang's processes crashed or was killed, and left no error message.")
+        if kind == InputError.__name__:
+            return InputError(message)
+        return RunError(f"SGLang failed with {kind}: {message}")
