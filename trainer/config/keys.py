@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 
 from trainer.config.schema import Config
 from trainer.config.section import Section
+from trainer.specs.engines import ENGINES_WITH_ARGUMENTS
 
 ACTOR = "actor_rollout_ref.actor"
 MODEL = "actor_rollout_ref.model"
@@ -16,7 +17,8 @@ REF = "actor_rollout_ref.ref"
 ROLLOUT = "actor_rollout_ref.rollout"
 SCORER = "reward.reward_model"
 REWARD_ARGUMENTS = "reward.custom_reward_function.reward_kwargs"
-ENGINE_ARGUMENTS = f"{ROLLOUT}.engine_kwargs.vllm"
+#: The key of each engine's own arguments, by the engine's name.
+ENGINE_ARGUMENTS = {name: f"{ROLLOUT}.engine_kwargs.{name}" for name in ENGINES_WITH_ARGUMENTS}
 
 
 def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:

@@ -93,6 +93,16 @@ def engine_spec(config: Config) -> EngineSpec:
     return ENGINES[config.actor_rollout_ref.rollout.name]
 
 
+def wants_cut_log_probs(config: Config) -> bool:
+    """Whether the engine's log-probs must be those after the cut by ``top_k`` and ``top_p``.
+
+    Rollout correction needs the distribution that was really sampled. Otherwise they are only compared with
+    the trainer's, which have no cut.
+    """
+    rollout = config.actor_rollout_ref.rollout
+    return config.algorithm.rollout_correction.enabled and (rollout.top_k > 0 or rollout.top_p < 1)
+
+
 def engine_ranks(config: Config) -> int:
     """How many ranks form one engine."""
     obeyed = "tensor_model_parallel_size" in engine_spec(config).keys

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from trainer.config.algorithm_rules import algorithm_problems
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, SCORER
 from trainer.config.reward_rules import reward_problems
-from trainer.config.roles import engine_ranks, engine_spec, roles, round_size
+from trainer.config.roles import engine_ranks, engine_spec, roles, round_size, wants_cut_log_probs
 from trainer.config.schema import Config
 from trainer.specs.families import Shape
 from trainer.specs.phases import BATCHING_KEYS, PHASE_ROLE, RoleName
@@ -116,6 +116,8 @@ def _layout(config: Config) -> Iterator[str]:
             yield f"{key}={role.fsdp.fsdp_size} must divide {all_ranks}, or be -1 for all of them."
     if ranks % (size := engine_ranks(config)):
         yield f"{_TENSOR_PARALLEL}={size} must divide {all_ranks}."
+    elif not (engine := engine_spec(config)).spans_nodes and (each := config.trainer.n_gpus_per_node) % size:
+        yield f"{_TENSOR_PARALLEL}={size} must divide a node's {each} GPUs: {engine.title} stays in a node."
 
 
 def _adapters(config: Config) -> Iterator[str]:
@@ -138,6 +140,11 @@ def _settings(config: Config) -> Iterator[str]:
         yield (
             f"{ROLLOUT}.max_num_batched_tokens={rollout.max_num_batched_tokens} must be at least "
             f"{ROLLOUT}.max_num_seqs={rollout.max_num_seqs}."
+        )
+    if wants_cut_log_probs(config) and not engine_spec(config).cuts_log_probs:
+        yield (
+            f"Rollout correction needs the log-probs after the cut by {ROLLOUT}.top_k and top_p, which "
+            f"{engine_spec(config).title} does not give. Set top_k=-1 and top_p=1, or use another engine."
         )
     if trainer.val_only and config.data.train_files and not config.data.val_files:
         yield "trainer.val_only=true needs data.val_files."

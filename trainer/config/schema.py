@@ -10,12 +10,13 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    create_model,
 )
 
 from trainer.config.algorithm import ActorLoss, Algorithm
 from trainer.config.reward_managers import ManagerSettings, RewardManager
 from trainer.config.section import Fraction, Section, Seed, Text, setting
-from trainer.specs.engines import DEFAULT_ENGINE, ENGINES
+from trainer.specs.engines import DEFAULT_ENGINE, ENGINES, ENGINES_WITH_ARGUMENTS
 
 FORMAT_VERSION = 1
 ALL_LINEAR = "all-linear"
@@ -210,10 +211,19 @@ class ValSampling(Sampling):
     temperature: NonNegativeFloat = setting(0.0, "The sampling temperature.")
 
 
-class EngineKwargs(Section):
-    """Arguments that pass through to an engine unchecked."""
-
-    vllm: dict[str, Any] = setting({}, "Extra arguments for vLLM's engine.")
+if TYPE_CHECKING:
+    EngineKwargs = Section
+else:
+    EngineKwargs = create_model(
+        "EngineKwargs",
+        __base__=Section,
+        __doc__="Arguments that pass through to an engine unchecked.",
+        __module__=__name__,
+        **{
+            name: (dict[str, Any], setting({}, f"Extra arguments for {ENGINES[name].title}'s engine."))
+            for name in ENGINES_WITH_ARGUMENTS
+        },
+    )
 
 
 class WeightSync(Section):
@@ -231,16 +241,16 @@ class Rollout(Sampling, LogProbPass):
     seed: Seed = setting(42, "The seed for sampling.")
     ignore_eos: bool = setting(False, "Ignore stop tokens, and generate up to the length limit.")
     gpu_memory_utilization: float = setting(
-        0.5, "The fraction of the GPU's memory for vLLM's weights and KV cache.", gt=0, le=1
+        0.5, "The fraction of the GPU's memory for the engine's weights and KV cache.", gt=0, le=1
     )
     max_num_batched_tokens: PositiveInt = setting(8192, "The most tokens in one step of the engine.")
     max_num_seqs: PositiveInt = setting(256, "The most sequences that are generated at once.")
     decode_burst: int = setting(
         16, "Decode steps for each call of vLLM's scheduler; 1 runs vLLM unchanged.", ge=1, le=256
     )
-    enforce_eager: bool = setting(False, "Run vLLM without CUDA graphs.")
-    enable_prefix_caching: bool = setting(True, "Let vLLM reuse the KV cache of a shared prompt.")
-    tensor_model_parallel_size: PositiveInt = setting(1, "How many GPUs form one vLLM engine.")
+    enforce_eager: bool = setting(False, "Run the engine without CUDA graphs.")
+    enable_prefix_caching: bool = setting(True, "Let the engine reuse the KV cache of a shared prompt.")
+    tensor_model_parallel_size: PositiveInt = setting(1, "How many GPUs form one engine.")
     calculate_log_probs: bool = setting(True, "Log the gap between the engine's and the trainer's log-probs.")
     val_kwargs: ValSampling = ValSampling()
     engine_kwargs: EngineKwargs = EngineKwargs()

@@ -17,7 +17,7 @@ from trainer.config.schema import Config
 
 MASK = "********"
 
-_ARGUMENT_KEYS = (REWARD_ARGUMENTS, ENGINE_ARGUMENTS)
+_ARGUMENT_KEYS = (REWARD_ARGUMENTS, *ENGINE_ARGUMENTS.values())
 #: Overrides that can hold a secret. verl scripts also pass keys in Ray's variables, which do nothing here.
 _SENSITIVE_SECTION = re.compile("reward_kwargs|engine_kwargs|env_vars")
 _SECRET_WORDS = ("key", "apikey", "token", "secret", "password")
@@ -66,6 +66,13 @@ def resolved_arguments(config: Config, key: str) -> dict[str, Any]:
     """The mapping under ``key``, with the values of the environment variables that it refers to."""
     arguments: dict[str, Any] = config.value(key)
     return resolve_in(config, key) if ENVIRONMENT_REFERENCE.search(str(arguments)) else arguments
+
+
+def engine_arguments(config: Config) -> dict[str, Any]:
+    """The resolved arguments that the job passes to its own engine. One that is null counts as not given."""
+    key = ENGINE_ARGUMENTS.get(config.actor_rollout_ref.rollout.name)
+    given = resolved_arguments(config, key) if key else {}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def redact(text: str, config: Config) -> str:

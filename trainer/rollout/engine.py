@@ -44,6 +44,8 @@ class Engine(ABC):
 
     #: How many neighbouring ranks form one engine. They are given the same requests.
     ranks = 1
+    #: The ids of the engine's own processes whose host memory counts as this rank's.
+    processes: tuple[int, ...] = ()
 
     @abstractmethod
     def __init__(

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, DynamicCache
 
+from trainer.config.roles import wants_cut_log_probs
 from trainer.config.schema import Config, Rollout, Sampling
 from trainer.models.source import ModelSource
 from trainer.parallel.world import World
 from trainer.rollout.engine import Engine, GenerationRequest, Response
-from trainer.rollout.settings import is_greedy, temperature_of, wants_cut_log_probs
+from trainer.rollout.settings import is_greedy, temperature_of
 
 
 class TransformersEngine(Engine):

@@ -19,16 +19,6 @@ def is_greedy(sampling: Sampling) -> bool:
     return not sampling.do_sample or sampling.temperature == 0
 
 
-def wants_cut_log_probs(config: Config) -> bool:
-    """Whether the engine's log-probs must be those after the cut by ``top_k`` and ``top_p``.
-
-    Rollout correction needs the distribution that was really sampled. Otherwise they are only compared with
-    the trainer's, which have no cut.
-    """
-    rollout = config.actor_rollout_ref.rollout
-    return config.algorithm.rollout_correction.enabled and (rollout.top_k > 0 or rollout.top_p < 1)
-
-
 def engine_settings(config: Config) -> tuple[str, ...]:
     """The engine and those of its settings that only a new process can change, in a form that compares."""
     names = ("name", *engine_spec(config).restart_keys)

@@ -17,14 +17,14 @@ from torch import Tensor, nn
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
-from trainer.config.keys import ENGINE_ARGUMENTS
+from trainer.config.roles import wants_cut_log_probs
 from trainer.config.schema import Config, Rollout, Sampling
-from trainer.config.secrets import resolved_arguments
+from trainer.config.secrets import engine_arguments
 from trainer.errors import InputError, RunError
 from trainer.models.source import ModelSource
 from trainer.parallel.world import World
 from trainer.rollout.engine import Engine, GenerationRequest, Response
-from trainer.rollout.settings import is_greedy, temperature_of, wants_cut_log_probs
+from trainer.rollout.settings import is_greedy, temperature_of
 from trainer.rollout.vllm_decoding import burst_arguments, graph_sizes
 
 #: Features that some versions of vLLM have and switch on.
@@ -143,8 +143,7 @@ def _arguments(config: Config, world: World, dtype: torch.dtype, gpu_fraction: f
         }
     known = {field.name for field in dataclasses.fields(EngineArgs)}
     arguments |= dict.fromkeys(known & _SWITCHED_OFF, False)
-    given = resolved_arguments(config, ENGINE_ARGUMENTS)
-    extra = {key: value for key, value in given.items() if value is not None}
+    extra = engine_arguments(config)
     if unknown := sorted(extra.keys() - known):
         raise InputError(
             f"vLLM has no argument {', '.join(unknown)} (actor_rollout_ref.rollout.engine_kwargs.vllm)."

@@ -36,7 +36,7 @@ def _obstacle(version: str, arguments: Mapping[str, Any], model_config: Any) -> 
     if not version.startswith(_BURST_VERSIONS):
         return f"vLLM {version}"
     if conflicts := sorted(arguments.keys() & _BURST_CONFLICTS):
-        return f"{ENGINE_ARGUMENTS}.{conflicts[0]}"
+        return f"{ENGINE_ARGUMENTS['vllm']}.{conflicts[0]}"
     layers = set(getattr(model_config, "layer_types", None) or ())
     if others := sorted(layers - {"full_attention", "sliding_attention"}):
         return f"{others[0]} layers"

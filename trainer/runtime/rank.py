@@ -46,6 +46,7 @@ class Rank:
             log.warning("Norm, rotary and SwiGLU run unfused: fusing needs liger-kernel and Ampere or newer.")
         # The engine comes first, because it sizes its cache by what is free.
         self.engine = self._start_engine()
+        self.meter.sampler.include(self.engine.processes)
         self.meter.note_sleeping_engine()
         self.meter.withhold(0.0)
         self.roles: dict[RoleName, Role] = {}

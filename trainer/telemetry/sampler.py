@@ -3,6 +3,7 @@
 import statistics
 import threading
 import time
+from collections.abc import Iterable
 
 import psutil
 
@@ -16,7 +17,7 @@ class Sampler:
     """Polls the GPU's and the host's memory from a thread, and keeps their peaks."""
 
     def __init__(self, gpu: Gpu | None) -> None:
-        self._gpu, self._process = gpu, psutil.Process()
+        self._gpu, self._processes = gpu, [psutil.Process()]
         self.gpu_peak: int | None = None
         self.host_peak = 0
         self._utilization: list[float] = []
@@ -24,6 +25,10 @@ class Sampler:
         self._lock, self._stop = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
+
+    def include(self, pids: Iterable[int]) -> None:
+        """Count these processes' host memory with this one's."""
+        self._processes += map(psutil.Process, pids)
 
     def reset(self, *, steady: bool = False) -> None:
         """Each poll interrupts the main thread, so memory that is ``steady`` gets fewer."""
@@ -36,7 +41,7 @@ class Sampler:
             if self._gpu and (used := self._gpu.used()) is not None:
                 self.gpu_peak = max(used, self.gpu_peak or 0)
             if host:
-                self.host_peak = max(self._process.memory_info().rss, self.host_peak)
+                self.host_peak = max(sum(map(_resident_bytes, self._processes)), self.host_peak)
 
     def take_utilization(self) -> float | None:
         """The GPU's mean utilisation since this was last called."""
@@ -55,3 +60,10 @@ class Sampler:
             self.poll(host=slow or self._gpu is None)
             if slow and self._gpu and (reading := self._gpu.utilization()) is not None:
                 self._utilization.append(reading)
+
+
+def _resident_bytes(process: psutil.Process) -> int:
+    try:
+        return process.memory_info().rss
+    except psutil.NoSuchProcess:  # its owner reports that
+        return 0

@@ -10,12 +10,12 @@ from typing import Annotated, Literal
 import typer
 from pydantic import ValidationError
 
-from trainer.config.keys import ENGINE_ARGUMENTS, ROLLOUT
+from trainer.config.keys import ROLLOUT
 from trainer.config.load import Job, load_job
 from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.config.roles import engine_spec
 from trainer.config.schema import Config
-from trainer.config.secrets import resolved_arguments
+from trainer.config.secrets import engine_arguments
 from trainer.config.sources import split_arguments
 from trainer.errors import InputError
 from trainer.rollout.settings import engine_is_installed, require_engine
@@ -122,8 +122,7 @@ def accept_job(job: Job, visible: int, *, emulate: bool, runs: bool = True) -> J
     if runs:
         check_node(job.config, emulate=emulate)
         job = _with_installed_engine(job)
-        if ENGINE_ARGUMENTS.removeprefix(f"{ROLLOUT}.") in engine_spec(job.config).keys:
-            resolved_arguments(job.config, ENGINE_ARGUMENTS)  # refuses a variable that is not set
+        engine_arguments(job.config)  # refuses a variable that is not set
     for note in job.notes:
         print(note, file=sys.stderr)
     return job

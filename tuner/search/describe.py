@@ -10,6 +10,7 @@ from trainer.config.schema import Config
 from trainer.config.sources import Written
 from trainer.config.verl.spellings import current_name
 from trainer.errors import InputError
+from trainer.specs.engines import ENGINES
 from trainer.specs.formats import stored_shape
 from tuner.hardware import host_memory_gib, list_gpus
 from tuner.records import Contents, Hardware, JobSource, Method, SpaceRecord, StudyRecord
@@ -17,7 +18,8 @@ from tuner.search.observations import Limits
 from tuner.space.definition import Settings
 from tuner.space.space import Space
 
-_PACKAGES = ("tuner", "torch", "transformers", "vllm", "liger-kernel", "optuna")
+_ENGINE_PACKAGES = tuple(engine.package for engine in ENGINES.values() if engine.package)
+_PACKAGES = ("tuner", "torch", "transformers", *_ENGINE_PACKAGES, "liger-kernel", "optuna")
 #: The fraction of the host's memory that the workers may plan to fill.
 _HOST_FRACTION = 0.9
 

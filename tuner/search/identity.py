@@ -89,7 +89,7 @@ def _is_stated(space: Definition, key: str, there: Any, here: Any) -> bool:
 
 def _job_differences(old: StudyRecord, new: StudyRecord) -> Iterator[tuple[str, Any, Any]]:
     built = roles(old.job) | roles(new.job)
-    skipped = [REWARD_ARGUMENTS, ENGINE_ARGUMENTS]
+    skipped = [REWARD_ARGUMENTS, *ENGINE_ARGUMENTS.values()]
     skipped += [section for role, section in _ROLE_SECTIONS.items() if role not in built]
     if old.inputs.data:  # the rows are compared, wherever their files are
         skipped.append("data.train_files")

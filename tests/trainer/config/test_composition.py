@@ -122,7 +122,7 @@ def test_a_users_ppo_trainer_is_read_and_that_of_a_verl_checkout_is_not():
 @pytest.mark.parametrize(
     ("text", "arguments", "words"),
     [
-        ("", "-cn absent rollout.name=sglang", "(?s)2 problems.*--config-name=absent.*sglang"),
+        ("", "-cn absent rollout.name=trtllm", "(?s)2 problems.*--config-name=absent.*trtllm"),
         ("", "-cn ppo_megatron_trainer.yaml", "Megatron"),
         ("defaults: [ppo_trainer, override model_engine: megatron]", "-cn job", "Megatron"),
         ("defaults: [base]", "-cn job", "job.yaml needs base"),

@@ -106,14 +106,14 @@ def test_bad_overrides(overrides, words):
 def test_one_message_names_every_fault():
     message = refusal(
         *("data.train_bach_size=8", "trainer.n_gpu_per_node=2", "rollout.gpu_memory_utilization=60"),
-        *("rollout.name=sglang", "critic.model.lora.rank=8", "actor.fsdp_config.fsdp_size=3", "oops=["),
+        *("rollout.name=trtllm", "critic.model.lora.rank=8", "actor.fsdp_config.fsdp_size=3", "oops=["),
     )
     assert message.startswith("The job has 7 problems")
     for words in (
         "data.train_batch_size",
         "trainer.n_gpus_per_node.",
         "=60",
-        "sglang",
+        "trtllm",
         "lora.rank",
         "size=3",
     ):

@@ -48,7 +48,7 @@ def test_secrets_in_lists_and_in_the_engines_arguments_are_masked():
 
 
 @pytest.mark.parametrize(
-    "section", [REWARD_ARGUMENTS, "custom_reward_function.reward_kwargs", ENGINE_ARGUMENTS]
+    "section", [REWARD_ARGUMENTS, "custom_reward_function.reward_kwargs", *ENGINE_ARGUMENTS.values()]
 )
 def test_a_reference_to_the_environment_is_resolved_only_when_it_is_used(section, tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", KEY)
@@ -61,7 +61,7 @@ def test_a_reference_to_the_environment_is_resolved_only_when_it_is_used(section
     file.write_text(dump_config(config))
     assert KEY not in file.read_text() + config.model_dump_json()
     assert job(file=file) == masked(config) == config
-    key = ENGINE_ARGUMENTS if section == ENGINE_ARGUMENTS else REWARD_ARGUMENTS
+    key = section if section in ENGINE_ARGUMENTS.values() else REWARD_ARGUMENTS
     expected = {"auth": f"Bearer {KEY} 42", "plain": "${oc.env:JUDGE_KEY}", "seed": 42}
     assert resolved_arguments(config, key) == expected
     monkeypatch.delenv("JUDGE_KEY")

@@ -113,7 +113,7 @@ def test_validation_samples_at_a_temperature_above_zero_unless_the_job_forbids_i
 
 
 def test_a_script_is_refused_with_all_that_it_needs():
-    needs = ("actor_rollout_ref.model.lora.rank=8", "rollout.name=sglang", "rollout.multi_turn.enable=true")
+    needs = ("actor_rollout_ref.model.lora.rank=8", "rollout.name=trtllm", "rollout.multi_turn.enable=true")
     message = refusal("--config-name=multiturn", *needs, "reward_model.overlong_buffer.enable=true")
     assert "5 problems" in message and all(need in message for need in needs)
 
@@ -130,7 +130,7 @@ def test_in_verl_knows_verls_keys():
         "actor.strategy=megatron",
         "actor.megatron.tensor_model_parallel_size=2",
         "model_engine=megatron",
-        "rollout.name=sglang",
+        "rollout.name=trtllm",
         "rollout.multi_turn.enable=True",
         "rollout.multi_turn.enabled=True",
         "rollout.quantization=fp8",

@@ -152,7 +152,7 @@ NO_EFFECT = (
     *_under(REF, "entropy_from_logits_with_chunking entropy_checkpointing"),
     *_under(ROLLOUT, "mode n_gpus_per_node full_determinism cudagraph_capture_sizes free_cache_engine"),
     *_under(ROLLOUT, "enable_chunked_prefill logprobs_mode scheduling_policy load_format layered_summon"),
-    *_under(ROLLOUT, "disable_log_stats multi_stage_wake_up engine_kwargs.sglang engine_kwargs.trtllm"),
+    *_under(ROLLOUT, "disable_log_stats multi_stage_wake_up engine_kwargs.trtllm"),
     *_under(ROLLOUT, "multi_turn agent checkpoint_engine.engine_kwargs trace skip_tokenizer_init prometheus"),
     *_under(ROLLOUT, "moe_load_balance_metrics_interval mtp qat disaggregation max_model_len"),
     *_under(ROLLOUT, "enable_sleep_mode sglang_engine_mode server"),
