@@ -9,6 +9,7 @@ import typer
 from playwright.sync_api import sync_playwright
 
 from tuner.records import load_study
+from tuner.report.forecast import load_lengths
 from tuner.report.page import render
 
 
@@ -23,7 +24,7 @@ def main(
     """Save the top of the report as an image. This needs Chromium on PATH, and the test extra."""
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         file = Path(folder) / "report.html"
-        file.write_text(render(load_study(study)), encoding="utf-8")
+        file.write_text(render(load_study(study), load_lengths(study)), encoding="utf-8")
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(
             viewport={"width": width, "height": 800},
             color_scheme="dark" if dark else "light",

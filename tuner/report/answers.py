@@ -8,7 +8,16 @@ from tuner.report.comparison import Comparison
 from tuner.report.failures import OUT_OF_MEMORY, with_final_outcomes
 from tuner.report.margins import Margin, margins
 from tuner.report.series import worst_case
-from tuner.report.words import MISSING, STATUS, count, number, percent, throughput_unit
+from tuner.report.words import (
+    MISSING,
+    STATUS,
+    count,
+    number,
+    partial_steps,
+    percent,
+    throughput_unit,
+    timed_steps,
+)
 
 
 @dataclass(frozen=True)
@@ -117,20 +126,20 @@ def _certainty(study: StudyRecord, comparison: Comparison) -> tuple[str, str]:
         return "Not confirmed", describe_drift(result.machine_drift)
     if not result.best.repeats:
         return "Not confirmed", "The time is a short trial's, scaled to your batch. No whole step was timed."
-    steps = count(result.best.repeats, "whole step")
+    steps = timed_steps(study, result.best.repeats)
     if result.gain is None or result.spread is None:
         took = [
             r.seconds for record in study.finals if record.trial == result.best.trial for r in record.repeats
         ]
         span = f" They took {number(min(took))} to {number(max(took), 's')}." if len(took) > 1 else ""
-        return steps, f"The time is their median.{span}"
+        return steps, f"The time is their median.{span}{partial_steps(study)}"
     where = "outside" if abs(result.gain - 1) > result.spread else "inside"
     subject = (
         f"The best candidate's {percent(result.gain - 1, '+')}"
         if result.verdict == "keep"
         else "The difference"
     )
-    detail = f"{subject} is {where} the noise, over {steps} each, run in turn."
+    detail = f"{subject} is {where} the noise, over {steps} each, run in turn.{partial_steps(study)}"
     if result.pooled_generation:
         detail += " Generation does the same work under both, so both use its median time."
     return f"± {percent(result.spread)}", detail
@@ -147,10 +156,10 @@ def _fit(study: StudyRecord, comparison: Comparison) -> tuple[str, str, tuple[Ma
     tightest = max(found, key=lambda margin: margin.used)
     checked = worst_case(study, comparison.after.trial)
     when = "with every response at its maximum length" if checked else "with no worst-case check"
-    if tightest.spare_gib >= 0:
-        where = f"The {tightest.place} is tighter" if len(found) > 1 else f"On the {tightest.place}"
-        return f"{number(tightest.spare_gib, 'GiB')} spare", f"{where}, {when}.", found
-    lack = f"is {number(-tightest.spare_gib, 'GiB')} short, {when}."
-    if tightest.place == "host":
-        return "Not on this host", f"The search's host {lack}", found
-    return "Does not fit", f"The {tightest.place} {lack}", found
+    if tightest.size_gib is None:
+        return f"{number(tightest.need_gib, 'GiB')} per node", f"A node must have that much, {when}.", found
+    spare, judged = tightest.size_gib - tightest.need_gib, [margin for margin in found if margin.size_gib]
+    if spare < 0:
+        return "Does not fit", f"The {tightest.place} is {number(-spare, 'GiB')} short, {when}.", found
+    where = f"The {tightest.place} is tighter" if len(judged) > 1 else f"On the {tightest.place}"
+    return f"{number(spare, 'GiB')} spare", f"{where}, {when}.", found

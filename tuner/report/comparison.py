@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from trainer.specs.phases import BATCHING_KEYS
 from tuner.control import acts_on
-from tuner.records import ConfirmationRecord, Knobs, Measured, StudyRecord, TrialRecord, Value
+from tuner.records import ChangeReason, ConfirmationRecord, Knobs, Measured, StudyRecord, TrialRecord, Value
 from tuner.report.failures import FAILED, late_failures
 from tuner.space.knobs import KNOBS
 
@@ -43,7 +43,7 @@ class Change:
     phases: list[str]
     keys: list[str]  # all of the decision's keys, changed or not
     alone: float | None = None  # seconds saved between trials that differ in it and no other of its group
-    required: bool = False  # the user's settings do not fit, and no trial fitted with fewer such changes
+    required: bool = False  # the user's settings do not fit, and it is one of the changes that cure that
 
 
 @dataclass
@@ -124,13 +124,22 @@ def groups(study: StudyRecord, comparison: Comparison) -> list[Group]:
     """Group the changed knobs. Those that let the job fit come first, and the rest by time saved."""
     changes, reference = _changes(study, comparison), reference_trial(study, comparison)
     for change in changes:
-        change.required = bool(reference and _fixes(study, reference.knobs) & change.settings.keys())
+        if predicted := predicted_reasons(study, change):
+            change.required = _baseline_failed(study) and any(reason.required for reason in predicted)
+        elif reference:
+            change.required = bool(_fixes(study, reference.knobs) & change.settings.keys())
     found, before, after = _grouped(changes), comparison.before, comparison.after
     if after and reference and not before and not (study.result and study.result.machine_drift):
         before, after = _measured(reference), _measured(study.trials[after.trial])
     if before and after:
         _credit(study, found, before, after)
     return sorted(found, key=lambda group: (not any(c.required for c in group.changes), -(group.saved or 0)))
+
+
+def predicted_reasons(study: StudyRecord, change: Change) -> list[ChangeReason]:
+    """What the search's models predict of undoing each key of a change. Older studies do not record it."""
+    reasons = study.result.reasons if study.result else {}
+    return [reasons[key] for key in change.settings if key in reasons]
 
 
 def _changed(study: StudyRecord, knobs: Knobs) -> Knobs:

@@ -13,17 +13,13 @@ class Margin:
 
     place: str
     need_gib: float
-    size_gib: float
+    size_gib: float | None  # None if the study was not told the target's size, so that nothing is judged
     ranks: int = 1  # above 1, the need is an estimate: one emulated rank's, times this many
 
     @property
-    def spare_gib(self) -> float:
-        return self.size_gib - self.need_gib
-
-    @property
     def used(self) -> float:
-        """The fraction that is needed, which is above 1 if the config does not fit."""
-        return self.need_gib / self.size_gib
+        """The fraction that is needed, which is above 1 if the config does not fit. 0 for an unknown size."""
+        return self.need_gib / self.size_gib if self.size_gib else 0.0
 
 
 def host_scale(study: StudyRecord) -> int:
@@ -47,7 +43,7 @@ def margins(study: StudyRecord, comparison: Comparison) -> list[Margin]:
     if hardware.card_gib and any(on_gpu):
         place = "GPU" if hardware.device == "cuda" else "rank"
         found.append(Margin(place, max(filter(None, on_gpu)), hardware.card_gib))
-    if any(on_host):
-        ranks = host_scale(study)
-        found.append(Margin("host", ranks * max(filter(None, on_host)), hardware.host_gib, ranks))
+    stated = study.result.host_need_gib if study.result else None
+    if need := stated or node_host_gib(study, max(filter(None, on_host), default=None)):
+        found.append(Margin("host", need, study.target_host_gib, host_scale(study)))
     return found

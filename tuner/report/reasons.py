@@ -1,7 +1,7 @@
 """Why each change is there, where the seconds that its row saves do not say so."""
 
 from tuner.records import Measured, StudyRecord
-from tuner.report.comparison import Change, Comparison, Group, memory_effect
+from tuner.report.comparison import Change, Comparison, Group, memory_effect, predicted_reasons
 from tuner.report.words import number
 
 #: A smaller fall in a phase's required memory is no reason for a change.
@@ -13,10 +13,13 @@ def reason(study: StudyRecord, comparison: Comparison, group: Group, change: Cha
     if change.required:
         runs = comparison.before or (study.result and study.result.verdict == "baseline_unsafe")
         return "Lets the job fit in the worst case." if runs else "Lets the job run."
-    if group.saved is None:
-        return "Its gain is not confirmed."
     if change.alone is not None and change.alone > 0:
         return f"By itself it saved {number(change.alone, 's')} in short trials."
+    shown_by_row = comparison.before and len(group.changes) == 1 and (group.saved or 0) > 0
+    if not shown_by_row and (estimate := _estimate(study, change)):
+        return estimate
+    if group.saved is None:
+        return "Its gain is not confirmed."
     if group.saved <= 0:
         return _memory_freed(study, comparison, change) or (
             "No gain was measured. It is here because it was part of the fastest trial."
@@ -25,6 +28,16 @@ def reason(study: StudyRecord, comparison: Comparison, group: Group, change: Cha
         return "Uses less memory, which makes room for the rest of this row."
     if change.alone is not None:
         return "By itself it saved no time in short trials. The gain is that of the whole row."
+    return ""
+
+
+def _estimate(study: StudyRecord, change: Change) -> str:
+    """What the search's models say that a change does by itself."""
+    predicted = predicted_reasons(study, change)
+    if (saved := max((reason.saved_seconds or 0.0 for reason in predicted), default=0.0)) > 0:
+        return f"By itself it saves an estimated {number(saved, 's')}."
+    if any(reason.required for reason in predicted):
+        return "Makes room for the other changes, which would not fit without it, by estimate."
     return ""
 
 

@@ -34,7 +34,7 @@ def trade_off(study: StudyRecord, comparison: Comparison, points: list[Point]) -
     ]
     return figure(
         traces,
-        height=380,
+        height=320,
         shapes=style.limit_shapes(study.hardware, "x"),
         xaxis=axis(f"{words.memory_name(study)} at the peak, GiB", range=span),
         yaxis=axis(f"Throughput, {words.throughput_unit(study)}", tickformat=",~r"),
@@ -67,7 +67,7 @@ def progress(study: StudyRecord, best: dict[int, float]) -> Spec:
     every = max(1, len(study.trials) // 8)
     return figure(
         traces,
-        height=380 if best else 150,
+        height=320 if best else 150,
         xaxis=axis(
             "Trial", dtick=every, tick0=0, anchor="y2", showgrid=False, range=[-0.7, len(study.trials) - 0.3]
         ),

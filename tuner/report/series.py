@@ -11,6 +11,8 @@ from tuner.report.comparison import Comparison, other_knobs
 from tuner.space.knobs import KNOBS
 from tuner.trials.protocol import PhaseResult
 
+_MOST_IMPORTANCES, _LEAST_IMPORTANCE = 6, 0.01
+
 
 @dataclass(frozen=True)
 class PhaseRow:
@@ -131,6 +133,13 @@ def best_so_far(study: StudyRecord) -> dict[int, float]:
         if best:
             progress[trial.number] = best
     return progress
+
+
+def importances(study: StudyRecord) -> dict[str, float]:
+    """Optuna's importances of the few knobs that mattered most."""
+    stored = study.search.importances if study.search else {}
+    ranked = sorted(stored.items(), key=lambda item: -item[1])[:_MOST_IMPORTANCES]
+    return {key: fraction for key, fraction in ranked if fraction >= _LEAST_IMPORTANCE}
 
 
 def knob_curves(study: StudyRecord) -> list[KnobCurve]:

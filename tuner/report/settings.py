@@ -14,12 +14,12 @@ from trainer.config.keys import FIELDS, nest
 from trainer.config.sources import hydra_literal
 from trainer.config.yamlfile import dump_yaml
 from trainer.specs.phases import BATCHING_KEYS, Phase
-from tuner.records import Knobs, StudyRecord, Value
+from tuner.records import StudyRecord, Value
 
 _SWITCH_OF_SIZE = {size: switch for switch, _, size in BATCHING_KEYS.values()}
 
 
-def held_settings(study: StudyRecord, changed: Knobs) -> dict[str, Any]:
+def held_settings(study: StudyRecord, changed: Mapping[str, Any]) -> dict[str, Any]:
     """The unchanged keys that could move with the changed ones, and the values that they must keep."""
     job = study.job
     before = [job.value(key) for key in changed]

@@ -28,7 +28,7 @@ def time_by_phase(study: StudyRecord, rows: list[PhaseRow]) -> Spec:
         bars.insert(0, _bars(_YOURS, rows, before, _HATCHED))
     return figure(
         bars,
-        height=100 + 40 * len(rows),
+        height=90 + 36 * len(rows),
         barmode="group",
         bargap=0.26,
         bargroupgap=0.08,
@@ -70,7 +70,7 @@ def memory_by_phase(study: StudyRecord, rows: list[PhaseRow]) -> Spec:
     top = max(gib or 0.0 for gib in [*before, *after, *worst, *estimated, *peaks, study.hardware.card_gib])
     return figure(
         traces,
-        height=400,
+        height=360,
         shapes=style.limit_shapes(study.hardware, "y"),
         xaxis=_phase_axis(rows),
         yaxis=axis(f"{memory_name(study)}, GiB", range=[0, top * 1.06]),
@@ -78,15 +78,16 @@ def memory_by_phase(study: StudyRecord, rows: list[PhaseRow]) -> Spec:
 
 
 def host_by_phase(study: StudyRecord, rows: list[PhaseRow]) -> Spec:
-    """Plot the host memory of a whole node in each phase, with the host's size."""
+    """Plot the host memory of a whole node in each phase, with the node's size if that is known."""
     before = [node_host_gib(study, row.before.host_gib) if row.before else None for row in rows]
     after = [node_host_gib(study, row.after.host_gib) if row.after else None for row in rows]
     worst = [node_host_gib(study, row.worst.host_gib) if row.worst else None for row in rows]
-    top = max(gib or 0.0 for gib in [*before, *after, *worst, study.hardware.host_gib])
+    size = study.target_host_gib
+    top = max(gib or 0.0 for gib in [*before, *after, *worst, size])
     return figure(
         _levels(study, rows, before, after, worst),
-        height=400,
-        shapes=[style.limit_line("The search's host", study.hardware.host_gib, "y")],
+        height=360,
+        shapes=[style.limit_line("The node", size, "y")] if size else [],
         xaxis=_phase_axis(rows),
         yaxis=axis("Host memory per node, GiB", range=[0, top * 1.06]),
     )

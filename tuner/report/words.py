@@ -3,6 +3,7 @@
 import re
 
 from trainer.specs.phases import Phase
+from tuner.estimate.time.rates import GB, Rates
 from tuner.records import StudyRecord, Value
 
 MISSING = "–"
@@ -29,6 +30,13 @@ PHASE_MEANINGS: dict[str, str] = {
     Phase.TESTING: "validation",
     Phase.SAVE_CHECKPOINT: "saving a checkpoint",
 }
+STOPS = {
+    "converged": "no further trial was worth its cost",
+    "trials": "it reached --trials",
+    "budget": "it reached --budget",
+    "exhausted": "it had tried every config that may fit",
+    "errors": "the trials kept failing",
+}
 
 
 def phases_in(message: str) -> list[str]:
@@ -49,6 +57,11 @@ def number(value: float | None, unit: str = "") -> str:
 
 def percent(fraction: float, sign: str = "") -> str:
     return f"{fraction:{sign}.1%}".replace("-", "−")
+
+
+def whole_percent(fraction: float) -> str:
+    """A percentage with no decimals, for shares and estimates."""
+    return "<1%" if 0 < fraction < 0.005 else f"{fraction:.0%}"
 
 
 def duration(seconds: float) -> str:
@@ -82,6 +95,24 @@ def memory_name(study: StudyRecord) -> str:
 
 def throughput_unit(study: StudyRecord) -> str:
     return "tokens/s per GPU" if study.hardware.device == "cuda" else "tokens/s per rank"
+
+
+def timed_steps(study: StudyRecord, repeats: int) -> str:
+    """The steps of the confirmation runs, counted."""
+    return count(repeats, "partial step" if partial_steps(study) else "whole step")
+
+
+def partial_steps(study: StudyRecord) -> str:
+    """A sentence to append if the confirmation runs timed only a part of each step."""
+    fraction = study.result.confirmed_fraction if study.result else 1.0
+    return f" Each ran {percent(fraction)} of a step, and was scaled to all of it." if fraction < 1 else ""
+
+
+def link_speeds(study: StudyRecord, rates: Rates) -> str:
+    """The speeds from which communication was projected."""
+    within = f"{rates.node_link / GB:g} GB/s per GPU"
+    between = f" within a node and {rates.network / GB:g} between nodes"
+    return within + (between if study.job.trainer.nnodes > 1 else "")
 
 
 def best_name(study: StudyRecord) -> str:

@@ -1,15 +1,14 @@
 """What the page concludes from a study: failures, reasons, margins and the time saved."""
 
-import html
-import json
 import re
 from pathlib import Path
 
 import pytest
 
 from tests.support import report_studies as made
+from tests.support.report_pages import figures, plain, section
 from trainer.specs.phases import Phase
-from tuner.records import CheckRecord, ConfirmationRecord, load_study
+from tuner.records import ChangeReason, CheckRecord, ConfirmationRecord, load_study
 from tuner.report import words
 from tuner.report.answers import answers
 from tuner.report.comparison import compare, groups, memory_effect
@@ -22,20 +21,8 @@ PUBLISHED = Path(__file__).parents[3] / "reports/published"
 MEASURED = Path(__file__).parent / "measured"
 
 
-def plain(text):
-    return " ".join(html.unescape(re.sub("<[^>]+>", " ", text)).split())
-
-
-def section(page, name):
-    return re.search(f'<section id="{name}">(.*?)</section>', page, re.DOTALL)[1]
-
-
 def trial_rows(page):
     return [plain(row) for row in section(page, "trials").split("<tr")[2:]]
-
-
-def figures(page):
-    return json.loads(re.search(r'<script id="figures"[^>]*>(.*?)</script>', page)[1])
 
 
 def reasons(study):
@@ -137,33 +124,63 @@ def test_with_no_baseline_gains_are_against_the_trial_with_the_fewest_changes():
     assert f"saved {first - best:.2f} s per step against trial 1" in plain(section(render(study), "changes"))
 
 
-def test_the_hosts_margin_is_the_whole_nodes():
+def test_a_node_of_unknown_size_is_told_what_it_must_have_and_is_not_judged():
     study = load_study(PUBLISHED / "ppo-7b-40g")
     answer, page = fit(study), render(study)
-    assert answer.figure == "Not on this host" and "61.7 GiB short" in plain(answer.detail)
-    assert "GPU 37.0 of 40.0 GiB Host 187 of 126 GiB, estimated for 4 ranks" in plain(
-        page.split("</header>")[0]
-    )
+    assert (plain(answer.figure), answer.detail[:10]) == ("3.03 GiB spare", "On the GPU")
+    header = page.split("</header>")[0].split("<main>")[1]
+    assert "GPU 37.0 of 40.0 GiB Each node must have 187 GiB of host memory, estimated for 4" in plain(header)
+    assert "danger" not in header and "126" not in header
     assert " 187 " in trial_rows(page)[4]
     host = figures(page)["host"]
     assert max(host["data"][0]["y"]) == pytest.approx(187, abs=1)
-    assert host["layout"]["shapes"][0]["y0"] == study.hardware.host_gib
+    assert host["layout"]["shapes"] == []
+    study.hardware.card_gib, study.result.host_need_gib = None, 200
+    assert plain(fit(study).figure) == "200 GiB per node"
 
 
 @pytest.mark.parametrize(
-    ("emulated", "host_gib", "figure", "tighter"),
+    ("emulated", "capped", "target", "figure", "detail"),
     [
-        (True, 1024, "3.03 GiB spare", "GPU"),
-        (True, 190, "2.52 GiB spare", "host"),
-        (False, 126, "3.03 GiB spare", "GPU"),
+        (True, 40, 1024, "3.03 GiB spare", "The GPU is tighter"),
+        (True, 40, 190, "2.52 GiB spare", "The host is tighter"),
+        (True, None, 126, "Does not fit", "The host is 61.5 GiB short"),
+        (False, None, None, "3.03 GiB spare", "The GPU is tighter"),
+        (False, 40, None, "3.03 GiB spare", "On the GPU"),
     ],
 )
-def test_the_tighter_margin_is_named_and_other_nodes_do_not_count(emulated, host_gib, figure, tighter):
+def test_the_tighter_margin_is_named_and_other_nodes_do_not_count(emulated, capped, target, figure, detail):
     study = load_study(PUBLISHED / "ppo-7b-40g")
     study.job = study.job.with_values({"trainer.nnodes": 2})
-    study.method.emulated, study.hardware.host_gib = emulated, host_gib
+    study.method.emulated, study.method.gpu_memory_gib = emulated, capped
+    study.hardware.target_host_gib = target
     assert plain(fit(study).figure) == figure
-    assert fit(study).detail.startswith(f"The {tighter} is tighter")
+    assert plain(fit(study).detail).startswith(detail)
+    limits = [shape["y0"] for shape in figures(render(study))["host"]["layout"]["shapes"]]
+    assert limits == ([target] if target else [] if capped else [study.hardware.host_gib])
+
+
+def test_the_searchs_own_account_of_each_change_decides_its_reason():
+    study = made.finished("no_baseline")
+    study.result.reasons = {key: ChangeReason(required=False, saved_seconds=0.5) for key in made.TUNED}
+    study.result.reasons[made.CRITIC] = ChangeReason(required=True)
+    assert required(study) == {made.CRITIC}
+    assert reasons(study)[made.ENGINE] == "By itself it saves an estimated 0.50 s."
+    fitting = made.finished()
+    fitting.result.reasons = study.result.reasons | {made.TOKENS: ChangeReason(required=True)}
+    fitting.trials[1:-1] = [fitting.trials[0]] * (len(fitting.trials) - 2)
+    assert required(fitting) == set()
+    assert reasons(fitting)[made.TOKENS].startswith("Makes room for the other changes")
+    assert reasons(fitting)[made.ENGINE] == ""  # its row shows its measured gain
+
+
+def test_a_gain_that_was_confirmed_on_part_of_a_step_says_so():
+    study = made.finished()
+    assert "partial step" not in render(study)
+    study.result.confirmed_fraction = 0.25
+    sure = answers(study, compare(study))[2].detail
+    assert "3 partial steps each" in sure and "25.0% of a step" in sure
+    assert "whole steps" not in render(study)
 
 
 def saving(steps, verdict="faster", device="cuda"):

@@ -1,0 +1,60 @@
+"""The knobs that the search left alone: why, and whether a longer search could help."""
+
+from dataclasses import dataclass
+
+from tuner.records import StudyRecord, UntriedKnob
+from tuner.report.words import number, setting
+from tuner.space.knobs import KNOBS
+from tuner.space.ranges import Ranges
+
+
+@dataclass(frozen=True)
+class UntriedRow:
+    """Knobs that were left alone for the same reason."""
+
+    keys: list[str]
+    why: str
+    longer_search: str  # whether one could help
+    promising: bool  # another value is predicted to be faster
+
+
+def untried_rows(study: StudyRecord, ranges: Ranges | None) -> list[UntriedRow]:
+    """One row for each reason, the largest predicted savings first. ``ranges`` says which knobs a job has."""
+    if study.search is None:
+        return []
+    rows: dict[str, UntriedRow] = {}
+    for knob in sorted(study.search.untried, key=lambda knob: -(knob.saved_seconds or 0.0)):
+        helps = {"stopped": "Yes", "small_gain": "Hardly"}.get(knob.reason, "No")
+        why, promising = _why(study, knob), knob.longer_search_could_help or knob.reason == "no_room"
+        rows.setdefault(why, UntriedRow([], why, helps, promising)).keys.append(knob.key)
+    found = list(rows.values())
+    if keys := [key for key in outside_space(study, ranges) if not any(key in row.keys for row in found)]:
+        found.append(
+            UntriedRow(keys, f"Not in the space {study.space.name}.", "Only in a wider space", False)
+        )
+    return found
+
+
+def outside_space(study: StudyRecord, ranges: Ranges | None) -> list[str]:
+    """The knobs that apply to this job, and that its search space leaves out."""
+    if ranges is None:
+        return []
+    return [
+        key for key, knob in KNOBS.items() if key not in study.space.values and not ranges.no_effect(knob)
+    ]
+
+
+def _why(study: StudyRecord, knob: UntriedKnob) -> str:
+    saving = f"{setting(knob.value)} would save an estimated {number(knob.saved_seconds, 's')} per step"
+    usable = study.hardware.usable_gib
+    lack = "it would not fit"
+    if knob.need_gib and usable and knob.need_gib > usable:
+        lack = f"it needs {number(knob.need_gib, 'GiB')} of the usable {number(usable)}"
+    return {
+        "not_applicable": f"Not searched, because {knob.detail}.",
+        "inactive": "No effect under the best config's other settings.",
+        "no_room": f"The value {saving}, but {lack}.",
+        "no_gain": "No other value is predicted to be faster.",
+        "small_gain": f"The value {saving}, which was not worth a trial.",
+        "stopped": f"The value {saving}, but the search ended first.",
+    }[knob.reason]
