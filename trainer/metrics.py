@@ -1,20 +1,24 @@
 """A finished step's figures over all ranks, under verl's names."""
 
+from collections.abc import Mapping
+
 import torch
 
 from trainer.algorithms.correction_metrics import PolicyGap
 from trainer.algorithms.summaries import summarise
 from trainer.config.roles import reward_keys
-from trainer.specs.phases import PHASE_ROLE, UPDATES
+from trainer.specs.phases import PHASE_ROLE, UPDATES, Phase
 from trainer.step import Step
 from trainer.telemetry.flops import mfu
+from trainer.units import GIB
 
 
 def step_metrics(step: Step, seconds: float) -> dict[str, float]:
     """Compute the metrics of a finished step over all ranks. Every rank must call it."""
     metrics = {"training/global_step": step.number, "training/epoch": step.source.epoch} | step.metrics
     metrics |= _batch(step) | _reward_values(step) | _rollout_correction(step)
-    return metrics | _lengths(step) | _speed(step, seconds) | _memory(step)
+    metrics |= _lengths(step) | _speed(step, seconds) | _memory(step)
+    return metrics | _communication(step) | _engine(step)
 
 
 def _batch(step: Step) -> dict[str, float]:
@@ -128,6 +132,41 @@ def _memory(step: Step) -> dict[str, float]:
     }
     for phase, cost in step.costs.items():
         figures |= {f"memory_gib/peak/{phase}": cost.peak_gib, f"memory_gib/need/{phase}": cost.need_gib}
+    return _largest(step, figures)
+
+
+def _communication(step: Step) -> dict[str, float]:
+    """The mean rank's collectives in each phase that has any. Under emulation they are only counted."""
+    world, metrics = step.rank.world, {}
+    own = [
+        (sum(each.sent_bytes for each in sent.traffic), sent.seconds or 0, sent.hidden_seconds or 0, seconds)
+        for sent, seconds in ((cost.communication, cost.seconds) for cost in step.costs.values())
+    ]
+    means = world.sum(torch.tensor(own, dtype=torch.float64)) / world.size
+    for phase, (sent_bytes, running, hidden, seconds) in zip(step.costs, means.tolist(), strict=True):
+        if sent_bytes:
+            metrics[f"communication/sent_gib/{phase}"] = sent_bytes / GIB
+        if running:
+            metrics[f"communication/share/{phase}"] = running / seconds
+            metrics[f"communication/hidden/{phase}"] = hidden / running
+    return metrics
+
+
+def _engine(step: Step) -> dict[str, float]:
+    """The preemptions of all engines, and the KV cache of the fullest."""
+    if Phase.GEN not in step.costs or (activity := step.costs[Phase.GEN].engine) is None:
+        return {}
+    preemptions = step.rank.world.sum(torch.tensor(activity.preemptions)).item() // step.rank.engine.ranks
+    figures = {
+        "rollout/kv_cache_tokens": activity.cache_tokens,
+        "rollout/kv_cache_peak_tokens": activity.peak_cached_tokens,
+        "rollout/kv_cache_peak_use": activity.peak_cache_use,
+    }
+    return {"rollout/preemptions": preemptions} | _largest(step, figures)
+
+
+def _largest(step: Step, figures: Mapping[str, float | None]) -> dict[str, float]:
+    """Each figure's maximum over the ranks. One that no rank knows is left out."""
     known = torch.tensor([-1 if value is None else value for value in figures.values()], dtype=torch.float64)
     tops = step.rank.world.max(known).tolist()
     return {name: top for name, top in zip(figures, tops, strict=True) if top >= 0}

@@ -3,7 +3,7 @@
 Collectives write copies of real values: uninitialised memory gives NaN, and zeros run faster.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -47,6 +47,11 @@ class EmulatedWorld(World):
     def all_to_all(self, pieces: Tensor, group: dist.ProcessGroup) -> Tensor:
         return pieces.clone()
 
+    def merge(self, parts: Tensor, group: dist.ProcessGroup) -> None:
+        """What the peers would have computed is the mean of what this rank did, in each row."""
+        mean = parts.sum(dim=1, keepdim=True) / parts.count_nonzero(dim=1)[:, None].clamp(min=1)
+        parts += (parts == 0) * mean
+
 
 def _accommodate_vllm() -> None:
     """vLLM asks for gloo groups of all ranks, and has each rank in turn broadcast an object."""
@@ -66,26 +71,12 @@ def _accommodate_vllm() -> None:
     dist.new_group, dist.broadcast_object_list = fake_group, mirror_objects  # type: ignore[assignment]
 
 
-class _Collective:
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
-
-
-class MirrorAllGather(_Collective):
+def mirror_all_gather(output: Tensor, shard: Tensor, group: dist.ProcessGroup) -> None:
     """FSDP2's all-gather under emulation: every peer's shard is a copy of this rank's."""
-
-    def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any
-    ) -> None:
-        # FSDP2 gathers in place, so the first row is the input itself.
-        for row in output_tensor.view(group.size(), -1)[1:]:
-            row.copy_(input_tensor)
+    # FSDP2 gathers in place, so the first row is the shard itself. One copy keeps the host's time flat.
+    output.view(group.size(), -1)[1:] = shard
 
 
-class MirrorReduceScatter(_Collective):
+def mirror_reduce_scatter(output: Tensor, whole: Tensor, group: dist.ProcessGroup, op: Any) -> None:
     """FSDP2's reduce-scatter under emulation, which leaves this rank's own gradient."""
-
-    def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any
-    ) -> None:
-        output_tensor.copy_(input_tensor.view(group.size(), -1)[0])
+    output.copy_(whole.view(group.size(), -1)[0])

@@ -17,7 +17,8 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from trainer.config.schema import Fsdp
-from trainer.parallel.emulation import MirrorAllGather, MirrorReduceScatter
+from trainer.parallel.traffic import Collective
+from trainer.parallel.unit_collectives import UnitCollectives
 from trainer.parallel.world import World
 
 
@@ -49,15 +50,16 @@ def shard(
         fully_shard(module, reshard_after_forward=True, **options)
     fully_shard(model, reshard_after_forward=False, **options)
     units = cast(list[FSDPModule], [model, *modules])
-    if world.emulated:
-        for unit in units:
-            unit.set_custom_all_gather(cast(Any, MirrorAllGather()))
-            unit.set_custom_reduce_scatter(cast(Any, MirrorReduceScatter()))
+    for unit in units if world.size > 1 else ():
+        cast(Any, unit).collectives = UnitCollectives(unit, options["mesh"], world, root=unit is units[0])
     return units
 
 
 def schedule(units: list[FSDPModule], settings: Fsdp, *, training: bool) -> None:
     """Say when each unit is gathered and let go, in the pass to come."""
+    for unit in units:
+        if collectives := getattr(unit, "collectives", None):
+            collectives.settings, collectives.training = settings, training
     for unit in units[1:]:
         needed_at_once = training and unit is units[-1]
         unit.set_reshard_after_forward(settings.reshard_after_forward and not needed_at_once, recurse=False)
@@ -103,6 +105,9 @@ def _gather(bucket: dict[str, Tensor], world: World, dtype: torch.dtype) -> Iter
         rows = local(parameter).flatten().to(world.device, non_blocking=True)
         place[: len(rows)] = rows
     group = cast(DTensor, next(iter(bucket.values()))).device_mesh.get_group("inner")
-    gathered = world.all_gather(flat, group) if group.size() > 1 else flat[None]
+    gathered = flat[None]
+    if (ranks := group.size()) > 1:
+        with world.collectives.blocking(Collective("weight_sync", "all_gather", ranks), ranks * flat.nbytes):
+            gathered = world.all_gather(flat, group)
     for (name, parameter), pieces in zip(bucket.items(), gathered.split(sizes, dim=1), strict=True):
         yield name, pieces.flatten()[: parameter.numel()].view(parameter.shape)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainer.parallel.traffic import Collective
 from trainer.parallel.world import World
 
 #: Attention over ``[tokens, heads, dim]`` queries, keys and values, with the bounds of the packed sequences.
@@ -27,6 +28,13 @@ class Ulysses:
         mixed = self._attend(self._by_head(q), self._by_head(k), self._by_head(v), segments)
         return _Swap.apply(mixed.unflatten(0, (self.size, -1)), self).transpose(0, 1).flatten(1, 2)
 
+    def swap(self, pieces: Tensor) -> Tensor:
+        """Send row ``i`` to rank ``i`` of the group, and return the rows that were sent here."""
+        pieces = pieces.contiguous()
+        collective = Collective("ulysses", "all_to_all", self.size, per="micro_batch")
+        with self.world.collectives.blocking(collective, pieces.nbytes):
+            return self.world.all_to_all(pieces, self.group)
+
     def _by_head(self, x: Tensor) -> Tensor:
         return _Swap.apply(x.unflatten(1, (self.size, -1)).transpose(0, 1), self).flatten(0, 1)
 
@@ -37,11 +45,11 @@ class _Swap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pieces: Tensor, ulysses: Ulysses) -> Tensor:
         ctx.ulysses = ulysses
-        return ulysses.world.all_to_all(pieces.contiguous(), ulysses.group)
+        return ulysses.swap(pieces)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.ulysses.world.all_to_all(grad.contiguous(), ctx.ulysses.group), None
+        return ctx.ulysses.swap(grad), None
 
 
 class _SumOverGroup(torch.autograd.Function):

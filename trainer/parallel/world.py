@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from trainer.parallel.collective_log import CollectiveLog
 from trainer.system.network import route_to
 
 T = TypeVar("T")
@@ -32,6 +33,8 @@ class World:
         self.host_group = dist.new_group(backend="gloo", timeout=timeout)
         #: Running total of the time spent in this class's exchanges.
         self.waited = 0.0
+        #: The collectives between devices. Those who start one add it.
+        self.collectives = CollectiveLog(device, timed=not self.emulated)
         self._meshes: dict[tuple[int, ...], DeviceMesh] = {}
 
     def mesh(self, inner: int, *, with_outer: bool = False) -> DeviceMesh:
@@ -103,6 +106,10 @@ class World:
         received = torch.empty_like(pieces)
         dist.all_to_all_single(received, pieces, group=group)
         return received
+
+    def merge(self, parts: Tensor, group: dist.ProcessGroup) -> None:
+        """Fill in the cells of a matrix that other ranks of the group computed, and that are zero here."""
+        dist.all_reduce(parts, group=group)
 
     def synchronize(self) -> None:
         """Wait for this rank's own device."""

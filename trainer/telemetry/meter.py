@@ -86,12 +86,14 @@ class Meter:
         cost = self._cost = Cost()
         start, waited = time.perf_counter(), self._world.waited
         self._reset(name)
+        self._world.collectives.restart()
         retries = self._allocator().get("num_alloc_retries", 0)
         with named_range(name):
             yield cost
             self._world.synchronize()
             self._world.barrier()
         self.read()
+        cost.communication = self._world.collectives.read()
         cost.host_gib = self.sampler.host_peak / GIB
         if self.gpu:
             self._read_gpu(self.gpu, cost, retries)
