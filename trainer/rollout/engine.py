@@ -62,9 +62,6 @@ class Engine(ABC):
         """Where ``generate`` notes each of its steps."""
         return ActivityRecorder()
 
-    def configure(self, config: Config) -> None:  # noqa: B027
-        """While asleep, take new values for the keys that the engine's spec lets change without a restart."""
-
     @abstractmethod
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Wake up, and take every weight under its transformers name."""

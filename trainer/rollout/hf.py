@@ -57,7 +57,8 @@ class TransformersEngine(Engine):
         responses: dict[int, Response] = {}
         for start in range(0, len(order), settings.max_num_seqs):
             chosen = order[start : start + settings.max_num_seqs]
-            decoded = self._decode([requests[index] for index in chosen], sampling, settings, heartbeat)
+            together, waiting = [requests[index] for index in chosen], len(order) - start - len(chosen)
+            decoded = self._decode(together, waiting, sampling, settings, heartbeat)
             responses |= zip(chosen, decoded, strict=True)
         return [responses[index] for index in range(len(requests))]
 
@@ -65,6 +66,7 @@ class TransformersEngine(Engine):
     def _decode(
         self,
         requests: list[GenerationRequest],
+        waiting: int,
         sampling: Sampling,
         settings: Rollout,
         heartbeat: Callable[[], None],
@@ -82,6 +84,7 @@ class TransformersEngine(Engine):
         log_probs: list[list[float]] = [[] for _ in requests]
         running = list(range(len(requests)))
         while True:
+            self.recorder.note(len(running), waiting, mask.numel())  # padding takes cache too
             draws = torch.tensor([sources[index].random() for index in running], device=self._device)
             picked, scores = _sample(logits, draws, sampling, self._after_cut)
             for index, token, score in zip(running, picked.tolist(), scores.tolist(), strict=True):

@@ -21,8 +21,11 @@ def is_greedy(sampling: Sampling) -> bool:
 
 def engine_settings(config: Config) -> tuple[str, ...]:
     """The engine and those of its settings that only a new process can change, in a form that compares."""
-    names = ("name", *engine_spec(config).restart_keys)
-    return tuple(json.dumps(config.value(f"{ROLLOUT}.{name}"), sort_keys=True) for name in names)
+    spec = engine_spec(config)
+    values = [config.value(f"{ROLLOUT}.{name}") for name in ("name", *spec.restart_keys)]
+    if "decode_burst" in spec.keys:  # its length may change, but without bursts the scheduler is another
+        values.append(config.actor_rollout_ref.rollout.decode_burst > 1)
+    return tuple(json.dumps(value, sort_keys=True) for value in values)
 
 
 def engine_is_installed(config: Config) -> bool:

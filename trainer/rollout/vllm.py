@@ -6,7 +6,7 @@ import gc
 import importlib
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,9 @@ from trainer.models.source import ModelSource
 from trainer.parallel.world import World
 from trainer.rollout.engine import Engine, GenerationRequest, Response
 from trainer.rollout.settings import is_greedy, temperature_of
+from trainer.rollout.vllm_activity import EngineCollectives, cache_tokens, watching
 from trainer.rollout.vllm_decoding import burst_arguments, graph_sizes
+from trainer.rollout.vllm_emulation import mirrored_peers
 
 #: Features that some versions of vLLM have and switch on.
 _SWITCHED_OFF = {
@@ -41,17 +43,18 @@ class VllmEngine(Engine):
         self, config: Config, source: ModelSource, world: World, dtype: torch.dtype, gpu_fraction: float
     ) -> None:
         self.ranks = config.actor_rollout_ref.rollout.tensor_model_parallel_size
-        if self.ranks > 1 and world.emulated:
-            raise InputError("--emulate needs actor_rollout_ref.rollout.tensor_model_parallel_size=1.")
         self._on_gpu = world.device.type == "cuda"  # the CPU build cannot sleep
         self._requests = 0
         arguments = _arguments(config, world, dtype, gpu_fraction)
         steps = config.actor_rollout_ref.rollout.decode_burst
         bursts = burst_arguments(steps, vllm.__version__, arguments, source.config)
         self._in_bursts = bool(bursts)
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, mirrored_peers() if world.emulated else nullcontext():
             copy.deepcopy(source.config).save_pretrained(folder)
             self.llm = LLM(folder, **arguments, **bursts)
+        self._scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
+        self._collectives = EngineCollectives(world, source.shape, dtype)
+        self.recorder.cache_tokens = cache_tokens(self._scheduler)
         # Every sleep runs the garbage collector, which need not walk the libraries' objects each time.
         gc.collect()
         gc.freeze()
@@ -94,10 +97,7 @@ class VllmEngine(Engine):
             prompt = {"type": "token", "prompt_token_ids": request.prompt.tolist()}
             parameters = sampling_parameters(request, sampling, settings.calculate_log_probs, self._on_gpu)
             inner_names.append(engine.add_request(name, prompt, parameters))
-        outputs: dict[str, Any] = {}
-        while engine.has_unfinished_requests():
-            outputs |= {out.request_id: out.outputs[0] for out in engine.step() if out.finished}
-            heartbeat()
+        outputs = self._finish(settings, heartbeat)
         kept = self.llm.collective_rpc("take_log_probs")[0] if self._in_bursts else {}
         return [
             _response(outputs[name], kept.get(inner)) for name, inner in zip(names, inner_names, strict=True)
@@ -108,6 +108,19 @@ class VllmEngine(Engine):
             self.llm.sleep(level=2)
         else:
             self.llm.reset_prefix_cache()
+
+    def _finish(self, settings: Rollout, heartbeat: Callable[[], None]) -> dict[str, Any]:
+        """Step until every request has ended, and return their outputs by name."""
+        engine = self.llm.llm_engine
+        outputs: dict[str, Any] = {}
+        if self._in_bursts:
+            self._scheduler.set_burst(settings.decode_burst)
+        with watching(self._scheduler, self.recorder) as steps:
+            while engine.has_unfinished_requests():
+                outputs |= {out.request_id: out.outputs[0] for out in engine.step() if out.finished}
+                heartbeat()
+        self._collectives.log(steps)
+        return outputs
 
 
 def _arguments(config: Config, world: World, dtype: torch.dtype, gpu_fraction: float) -> dict[str, Any]:

@@ -32,9 +32,9 @@ class Burst(SchedulerOutput):  # type: ignore[misc]
 class BurstScheduler(Scheduler):  # type: ignore[misc]
     """Plans bursts from its own state alone, so that the ranks of an engine plan the same ones."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.num_lookahead_tokens = self.vllm_config.additional_config["decode_burst"] - 1
+    def set_burst(self, steps: int) -> None:
+        """Plan bursts of this length from now on. Nothing else in the engine depends on it."""
+        self.num_lookahead_tokens = steps - 1
 
     def schedule(self, *args: Any, **kwargs: Any) -> Burst:
         first = super().schedule(*args, **kwargs)

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 _BURST_VERSIONS = ("0.26.", "0.32.")
 #: Arguments that decode bursts set themselves, or cannot work with.
 _BURST_CONFLICTS = {
-    *("scheduler_cls", "worker_cls", "async_scheduling", "additional_config"),
+    *("scheduler_cls", "worker_cls", "async_scheduling"),
     *("speculative_config", "kv_transfer_config", "pipeline_parallel_size", "data_parallel_size"),
 }
 
@@ -28,7 +28,6 @@ def burst_arguments(steps: int, version: str, others: Mapping[str, Any], model_c
         "scheduler_cls": "trainer.rollout.vllm_bursts.BurstScheduler",
         "worker_cls": "trainer.rollout.vllm_bursts.BurstWorker",
         "async_scheduling": False,  # the steps of a burst overlap each other instead
-        "additional_config": {"decode_burst": steps},
     }
 
 
