@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 from trainer.batching.batch import Batch
 from trainer.batching.packing import Unit, unit_tokens
@@ -58,7 +58,7 @@ class MicroBatchPlanner:
         if self.padded or not self.share_prompts:
             return [[index] for index in indices]
         rows, units = self.batch.rows, []
-        for _, group in groupby(indices, key=lambda index: rows[index].id // self.batch.n):
+        for group in self._by_prompt(indices):
             unit: list[int] = []
             tokens = 0
             for index in group:
@@ -69,6 +69,16 @@ class MicroBatchPlanner:
                 unit.append(index)
                 tokens += more
         return list(units)
+
+    def _by_prompt(self, indices: Sequence[int]) -> Iterator[list[int]]:
+        """Runs of rows of one prompt. An emulated peer's copies of rows stand for another prompt's."""
+        rows = self.batch.rows
+        for _, run in groupby(indices, key=lambda index: rows[index].id // self.batch.n):
+            copies: dict[int, list[int]] = {}
+            for index in run:
+                copies.setdefault(rows[index].id, []).append(index)
+            for group in zip_longest(*copies.values()):
+                yield [index for index in group if index is not None]
 
     def _by_length(self, indices: Sequence[int]) -> list[MicroBatch]:
         """Put rows of similar lengths together, since padding counts against the limit."""

@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from trainer.algorithms.aggregation import CountedTokens, MiniBatchSize
@@ -133,7 +132,7 @@ class Pass:
         """The latest outputs for each of this rank's rows."""
         results = torch.stack(list(self._outputs.values()))
         if len(self._peers) > 1:
-            dist.all_reduce(results, group=self.world.group(len(self._peers)))
+            self.world.merge(results, self.world.group(len(self._peers)))
         columns = results[:, :-1].unflatten(1, (len(self.batch.rows), self.batch.width))
         return list(columns[:, self._own_rows].cpu())
 

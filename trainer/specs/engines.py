@@ -49,7 +49,6 @@ _VLLM_RESTART_KEYS = (
     "gpu_memory_utilization",
     "max_num_batched_tokens",
     "max_num_seqs",
-    "decode_burst",
     "enforce_eager",
     "enable_prefix_caching",
     "tensor_model_parallel_size",
@@ -71,7 +70,7 @@ ENGINES = {
         "vLLM",
         "trainer.rollout.vllm:VllmEngine",
         package="vllm",
-        keys=(*_VLLM_RESTART_KEYS, "calculate_log_probs"),
+        keys=(*_VLLM_RESTART_KEYS, "decode_burst", "calculate_log_probs"),
         restart_keys=_VLLM_RESTART_KEYS,  # a destroyed engine does not give its weights back
         uses_triton=True,
         preallocates=True,

@@ -186,6 +186,13 @@ def test_sleep_gives_vllm_s_share_of_the_gpu_back(probe):
     assert 0.6 * share < probe(Setup("vllm", "cuda"))["freed_gib"] < 1.1 * share
 
 
+@pytest.mark.parametrize("setup", [case("vllm", "cpu", 2, 8), case("vllm", "cuda", 2)])
+def test_the_collectives_of_a_tensor_parallel_engine_are_timed(probe, setup):
+    metrics = probe(setup)["step"]
+    assert metrics["communication/share/gen"] > 0
+    assert metrics["communication/hidden/gen"] == 0
+
+
 @pytest.mark.parametrize("setup", PAIRS)
 def test_two_ranks_agree_with_one(probe, setup):
     one, two = probe(replace(setup, ranks=1)), probe(setup)
