@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import time
 from weakref import WeakSet
 
 import torch
@@ -32,7 +31,12 @@ from trainer.step import Step
 from trainer.telemetry.events import Events
 from trainer.telemetry.meter import Cost
 from trainer.validation import generate_for_validation, validate
+from tuner.estimate.time.model import TimeModel
+from tuner.estimate.time.rates import Rates, rates_of
+from tuner.trials.engine_timer import EngineTimer
+from tuner.trials.generation import GenerationTrials
 from tuner.trials.partial_pass import PartialPass
+from tuner.trials.projection import Projection, result_of
 from tuner.trials.protocol import PhaseResult, TrialRequest
 from tuner.trials.stress import stress
 
@@ -41,7 +45,6 @@ TIMED_TOKENS = {"cuda": 32768, "cpu": 2048}
 #: Whether a process's first run of a phase is slow, as kernels specialise for shapes that are not round.
 STARTS_COLD = {"cuda": True, "cpu": False}
 WARM_UP_TOKENS = 4  # of each response
-MEMORY = ("peak_gib", "need_gib", "allocated_gib", "reserved_gib", "retries", "host_gib")
 
 
 def made_up_batch(step: Step, request: BatchRequest | None = None) -> Batch:
@@ -58,6 +61,7 @@ class TrialExecutor:
         self._engine_is_warm = False
         self._warm_roles: WeakSet[Role] = WeakSet()
         self._timed: set[str] = set()
+        self._generation = GenerationTrials(rank)
 
     def serve(self, request: TrialRequest) -> None:
         """Run the method named after the request's kind, which sends its results as events."""
@@ -68,18 +72,15 @@ class TrialExecutor:
         rank.meter.withhold(request.headroom_gib)
         getattr(self, f"_{request.kind}")(request)
 
-    def _lengths(self, _: TrialRequest) -> None:
-        """Generate and score one real batch, and report its lengths."""
+    def _lengths(self, request: TrialRequest) -> None:
+        """Generate and score one real batch, or as much as there is time for, and report its lengths."""
         step = self._step()
-        for phase in (*ENGINE_PHASES, Phase.REWARD):
-            step.run_phase(phase)
+        if request.rollout_seconds:  # the engine is timed first
+            self._warm_engine(step)
+        step.run_phase(Phase.UPDATE_WEIGHTS)
+        lengths, note = self._generation.real_lengths(step, self._rates(request), request.rollout_seconds)
         self._engine_is_warm = True
-        prompts, responses = (
-            step.rollouts.prompt_lengths(step.prompts).tolist(),
-            step.batch.response_lengths.tolist(),
-        )
-        lengths = Lengths(prompts=prompts, responses=responses, rounds=step.rounds)
-        self._events.send("lengths", lengths=lengths.model_dump())
+        self._events.send("lengths", lengths=lengths.model_dump(), note=note)
 
     def _trial(self, request: TrialRequest) -> None:
         """Time a partial pass of each requested phase, and skip the others."""
@@ -89,24 +90,22 @@ class TrialExecutor:
             wanted |= set(ENGINE_PHASES)
             self._warm_engine(step)
             self._warm_reward(step)
-        world = self._rank.world
-        timed_tokens, lengths = (
-            TIMED_TOKENS[world.device.type] * world.size,
-            forced_lengths(self._rank, step.prompts),
-        )
+        world, (timer, projection) = self._rank.world, self._models(step, request)
+        timed_tokens = TIMED_TOKENS[world.device.type] * world.size
         for phase in order:
             if phase not in wanted:
                 self._skip(step, phase)
-                continue
-            fraction = min(1.0, timed_tokens / (lengths.tokens * self._epochs(phase))) if lengths else 1.0
-            warm_up = self._warm_up(
-                step, phase, PartialPass(world, fraction) if self._first_run(phase) else None
-            )
-            part = PartialPass(world, fraction, request.give_up_after.get(phase))
-            self._report(0, phase, step.run_phase(phase, part), part, warm_up)
+            elif phase == Phase.GEN:
+                self._send(0, phase, self._generation.modelled(step, timer, projection, afresh=False))
+            else:
+                fraction = min(1.0, timed_tokens / (timer.lengths.tokens * self._epochs(phase)))
+                untimed = PartialPass(world, fraction) if self._first_run(phase) else None
+                warm_up = self._warm_up(step, phase, untimed)
+                part = PartialPass(world, fraction, request.give_up_after.get(phase))
+                self._send(0, phase, _measure(step, phase, projection, part, warm_up))
 
     def _steps(self, request: TrialRequest) -> None:
-        """Warm up, and then time whole steps."""
+        """Warm up, and then time whole steps, or the requested part of each."""
         step = self._step()
         self._warm_engine(step)
         self._warm_reward(step)
@@ -116,30 +115,40 @@ class TrialExecutor:
                 self._warm_up(step, phase)
         for role in self._rank.roles.values():
             role.offload(keep_weights=role.config.name == "actor")
+        timer, projection = self._models(step, request)
         for index in range(request.steps):
-            start = time.perf_counter()
-            step = self._step()
+            step, seconds = self._step(), 0.0
             for phase in phases(self._rank.config):
-                self._report(index, phase, step.run_phase(phase))
-            self._events.send("step", seconds=time.perf_counter() - start)
+                if phase != Phase.GEN:
+                    part = PartialPass(self._rank.world, request.part) if request.part < 1 else None
+                    result = _measure(step, phase, projection, part)
+                elif request.part < 1:
+                    result = self._generation.modelled(step, timer, projection, afresh=True)
+                else:
+                    result = self._generation.whole(step, timer, projection)
+                self._send(index, phase, result)
+                seconds += result.seconds
+            self._events.send("step", seconds=seconds)
 
-    def _check(self, _: TrialRequest) -> None:
+    def _check(self, request: TrialRequest) -> None:
         """Run the worst case. A pass peaks in its fullest micro-batch, so two micro-batches suffice."""
         rank, step, order = self._rank, self._step(), phases(self._rank.config)
         # Training comes first, on made-up responses, so that the engine wakes after an update.
         for phase in order[:2]:
             self._skip(step, phase)
-        for phase in (*order[2:], *order[:2]):
-            warm_up, part = self._warm_up(step, phase), PartialPass(rank.world, 0.0)
-            self._report(0, phase, step.run_phase(phase, part), part, warm_up)
+        timer, projection = self._models(step, request)
+        for phase in (*order[2:], order[0]):
+            warm_up = self._warm_up(step, phase)
+            self._send(0, phase, _measure(step, phase, projection, PartialPass(rank.world, 0.0), warm_up))
+        self._send(0, Phase.GEN, self._generation.fullest(step, timer))
         if prompts := rank.inputs.prompts.val[: rank.config.data.train_batch_size]:
             with rank.meter.phase(Phase.TESTING) as cost:
                 self._fill_engine_as_validation_does()
                 validate(rank, 0, prompts)
-            self._report(0, Phase.TESTING, cost)
+            self._send(0, Phase.TESTING, result_of(cost))
         with rank.meter.phase(Phase.SAVE_CHECKPOINT) as cost:
             rehearse_save(rank)
-        self._report(0, Phase.SAVE_CHECKPOINT, cost)
+        self._send(0, Phase.SAVE_CHECKPOINT, result_of(cost))
         self._engine_is_warm = True
 
     def _fill_engine_as_validation_does(self) -> None:
@@ -163,6 +172,23 @@ class TrialExecutor:
         step.number = max(1, self._rank.config.trainer.critic_warmup)
         step.skips_responses = False
         return step
+
+    def _rates(self, request: TrialRequest) -> Rates:
+        world, device = self._rank.world, self._rank.world.device
+        name = world.from_first(lambda: torch.cuda.get_device_name(device) if device.type == "cuda" else None)
+        return rates_of(device.type, name, request.links)
+
+    def _models(self, step: Step, request: TrialRequest) -> tuple[EngineTimer, Projection]:
+        """What turns the measurements of a step into those of the whole job."""
+        rank, rates = self._rank, self._rates(request)
+        lengths = forced_lengths(rank, step.prompts)
+        assert lengths is not None, "every request but the first rollout forces its lengths"
+        shapes = {name: source.shape for name, source in rank.inputs.sources.items()}
+        model = TimeModel(shapes, lengths, rates, gpu_gib=0.0)  # the engine itself knows its cache
+        timer = EngineTimer(rank, lengths, rates)
+        # The replays are kept. Between the phases, they would give the reward function a head start.
+        timer.replayer.generation(rank.config, timer.limits, timer.work.speed())
+        return timer, Projection(rank.config, model, emulated=rank.world.emulated)
 
     def _epochs(self, phase: str) -> int:
         role = self._rank.roles.get(PHASE_ROLE[phase]) if phase in UPDATES else None
@@ -259,18 +285,15 @@ class TrialExecutor:
                     step.batch.columns["old_log_probs"] = step.batch.columns["rollout_log_probs"].nan_to_num()
         self._rank.world.synchronize()
 
-    def _report(
-        self, index: int, phase: str, cost: Cost, part: PartialPass | None = None, warm_up: Cost | None = None
-    ) -> None:
-        """Send a phase's time, scaled to the whole batch, and its memory, including the warm-up's."""
-        result = PhaseResult(**vars(cost) | {"communication": None})
-        if part:
-            result.seconds = (
-                part.projected_seconds(cost.seconds - cost.offload_seconds) + cost.offload_seconds
-            )
-            result.wait_seconds = min(result.seconds, cost.wait_seconds / part.fraction_run)
-            result.share, result.gave_up = part.fraction_run, part.gave_up
-        for name in MEMORY if warm_up else ():
-            known = [value for each in (cost, warm_up) if (value := getattr(each, name)) is not None]
-            setattr(result, name, max(known, default=None))
-        self._events.send("phase", step=index, name=phase, result=result.model_dump())
+    def _send(self, index: int, phase: str, result: PhaseResult) -> None:
+        self._events.send("phase", step=index, name=phase, result=result.model_dump(mode="json"))
+
+
+def _measure(
+    step: Step, phase: str, projection: Projection, part: PartialPass | None, warm_up: Cost | None = None
+) -> PhaseResult:
+    """Run a phase, and return its time at the whole batch and its memory, including the warm-up's."""
+    cost = step.run_phase(phase, part)
+    result = result_of(cost, warm_up)
+    projection.of_phase(result, phase, cost.communication, part)
+    return result

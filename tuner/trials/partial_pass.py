@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from trainer.batching.micro_batches import MicroBatch, MicroBatchPlanner, WholePass
+from trainer.parallel.traffic import Traffic
 from trainer.parallel.world import World
 
 
@@ -18,13 +19,14 @@ class PartialPass(WholePass):
     def __init__(self, world: World, fraction: float, give_up_after: float | None = None) -> None:
         self._world, self._fraction, self._limit = world, fraction, give_up_after
         self.gave_up = False
-        self._wanted = self._tokens = self._steps = 0
+        self._wanted = self._micro_batches = self._tokens = self._steps = 0
         self._done = self._done_tokens = self._done_steps = self._previewed_tokens = 0
         self._step_seconds = self._preview_seconds = self._start = 0.0
 
     def begin(self, micro_batches: int, tokens: int, optimizer_steps: int) -> None:
         """A phase's passes add up, as when a reward model scores ReMax's greedy responses too."""
         self._wanted += min(micro_batches, max(2, math.ceil(micro_batches * self._fraction)))
+        self._micro_batches += micro_batches
         self._tokens += tokens
         self._steps += optimizer_steps
         self._start = self._start or time.perf_counter()
@@ -72,6 +74,20 @@ class PartialPass(WholePass):
         return (
             (seconds - self._step_seconds - self._preview_seconds) / self.fraction_run + stepping + previewing
         )
+
+    def whole_traffic(self, traffic: Sequence[Traffic]) -> list[Traffic]:
+        """Scale the collectives that ran to the whole pass, each by what it is repeated for."""
+        repeats = {
+            "micro_batch": self._micro_batches / self._done if self._done else 1.0,
+            "mini_batch": self._steps / self._done_steps if self._done_steps else 1.0,
+            "phase": 1.0,
+        }
+        whole = []
+        for each in traffic:
+            calls = repeats[each.collective.per]
+            size = 1 / self.fraction_run if each.collective.source == "ulysses" else calls
+            whole.append(Traffic(each.collective, round(each.calls * calls), round(each.bytes * size)))
+        return whole
 
     def _count(self, tokens: int) -> None:
         self._done += 1

@@ -14,7 +14,7 @@ from tuner.estimate.memory.layout import FP32, compute_width
 from tuner.estimate.time.communication import traffic_seconds
 from tuner.estimate.time.passes import LAYER_OPERATIONS
 from tuner.estimate.time.rates import KERNEL, PYTHON_CALL, Rates
-from tuner.estimate.time.results import EngineSpeed
+from tuner.estimate.time.results import UNIT_COSTS, EngineSpeed
 from tuner.estimate.time.scheduler import Floats, Schedule, SchedulerLimits
 from tuner.estimate.time.work import Work
 
@@ -26,8 +26,9 @@ SCHEDULER_CALLS, REQUEST_CALLS = 100, 10
 
 def run_seconds(schedule: Schedule, speed: EngineSpeed) -> Floats:
     """The time of each run of steps in the schedule. Taking the requests counts for the first."""
-    seconds = schedule.steps * _interpolated(schedule.running, speed.sequences, speed.steps)
+    seconds = schedule.steps * _step_seconds(speed, schedule.running)
     seconds += schedule.context * speed.context + schedule.prefill * speed.prefill
+    seconds += (schedule.prefill > 0) * speed.admission
     seconds[:1] += schedule.requests * speed.request
     return seconds
 
@@ -41,7 +42,7 @@ def fitted_speed(sizes: Sequence[int], timings: Sequence[tuple[Schedule, float]]
 
     A larger batch never steps faster, so the unknowns are what each batch size adds to the one before.
     """
-    units = [_speed(sizes, row) for row in np.eye(len(sizes) + 3)]
+    units = [_speed(sizes, row) for row in np.eye(len(sizes) + len(UNIT_COSTS))]
     counts = np.array(
         [[schedule_seconds(each, unit) / seconds for unit in units] for each, seconds in timings]
     )
@@ -57,30 +58,35 @@ def fitted_speed(sizes: Sequence[int], timings: Sequence[tuple[Schedule, float]]
 
 def transferred(prior: EngineSpeed, timed: EngineSpeed, its_prior: EngineSpeed) -> EngineSpeed:
     """Correct an engine's estimated speed by as much as the estimate missed another engine's timed speed."""
-    sizes = np.array(
-        sorted({*timed.sequences, *(size for size in prior.sequences if size > timed.sequences[-1])})
-    )
-    known = np.minimum(sizes, timed.sequences[-1])
-    missed = _interpolated(known, timed.sequences, timed.steps) / _interpolated(
-        known, its_prior.sequences, its_prior.steps
-    )
-    steps = _interpolated(sizes, prior.sequences, prior.steps) * missed
-    others = {
-        name: getattr(prior, name) * getattr(timed, name) / getattr(its_prior, name)
-        for name in ("context", "prefill", "request")
+    largest = timed.sequences[-1]
+    sizes = np.array([*timed.sequences, *(size for size in prior.sequences if size > largest)])
+    known = np.minimum(sizes, largest)
+    steps = _step_seconds(prior, sizes) * _step_seconds(timed, known) / _step_seconds(its_prior, known)
+    costs = {
+        name: getattr(prior, name) * getattr(timed, name) / getattr(its_prior, name) for name in UNIT_COSTS
     }
-    return EngineSpeed(sequences=tuple(sizes.tolist()), steps=tuple(steps.tolist()), **others)
+    return EngineSpeed(sequences=tuple(sizes.tolist()), steps=tuple(steps.tolist()), **costs)
+
+
+def summed(first: EngineSpeed, *others: EngineSpeed) -> EngineSpeed:
+    """The speed of doing the work of each in turn, at the first one's batch sizes."""
+    steps = np.sum([_step_seconds(speed, np.array(first.sequences)) for speed in (first, *others)], axis=0)
+    costs = {name: sum(getattr(speed, name) for speed in (first, *others)) for name in UNIT_COSTS}
+    return EngineSpeed(sequences=first.sequences, steps=tuple(steps.tolist()), **costs)
 
 
 def _speed(sizes: Sequence[int], costs: Floats) -> EngineSpeed:
-    *increments, context, prefill, request = costs.tolist()
-    steps = tuple(np.cumsum(increments).tolist())
-    return EngineSpeed(sequences=tuple(sizes), steps=steps, context=context, prefill=prefill, request=request)
+    steps, others = (
+        costs[: len(sizes)].cumsum(),
+        dict(zip(UNIT_COSTS, costs[len(sizes) :].tolist(), strict=True)),
+    )
+    return EngineSpeed(sequences=tuple(sizes), steps=tuple(steps.tolist()), **others)
 
 
-def _interpolated(at: Floats, sizes: Sequence[int], steps: Sequence[float]) -> Floats:
+def _step_seconds(speed: EngineSpeed, sequences: Floats) -> Floats:
+    sizes, steps = speed.sequences, speed.steps
     slope = (steps[-1] - steps[-2]) / (sizes[-1] - sizes[-2]) if len(sizes) > 1 else 0.0
-    return np.interp(at, sizes, steps) + slope * np.maximum(0, at - sizes[-1])
+    return np.interp(sequences, sizes, steps) + slope * np.maximum(0, sequences - sizes[-1])
 
 
 @dataclass(frozen=True)
@@ -113,15 +119,12 @@ class EngineWork:
         return {
             "compute": _estimate(compute, prefill=prefill),
             "memory": _estimate(memory, context=self._token_bytes / rates.memory),
-            "overhead": _estimate(self._overhead(compute + memory), request=REQUEST_CALLS * PYTHON_CALL),
+            "overhead": self._overhead(compute + memory),
             "communication": self._communication(),
         }
 
-    def speed(self, *, communicating: bool = True) -> EngineSpeed:
-        """The sum of the parts. An emulated engine is not ``communicating``."""
-        parts = [part for name, part in self.parts.items() if communicating or name != "communication"]
-        others = (sum(getattr(part, name) for part in parts) for name in ("context", "prefill", "request"))
-        return _estimate(np.sum([part.steps for part in parts], axis=0), *others)
+    def speed(self) -> EngineSpeed:
+        return summed(*self.parts.values())
 
     @cached_property
     def _ranks(self) -> int:
@@ -146,7 +149,7 @@ class EngineWork:
     def _token_bytes(self) -> int:
         return self.shape.kv_bytes_per_token(compute_width(self.config), self._ranks)
 
-    def _overhead(self, device: Floats) -> Floats:
+    def _overhead(self, device: Floats) -> EngineSpeed:
         """The device idles while the scheduler runs, and without CUDA graphs while Python catches up."""
         operations, sizes = self.shape.layers * LAYER_OPERATIONS, np.array(BATCH_SIZES)
         burst = SchedulerLimits.of(self.config, None).burst
@@ -155,7 +158,9 @@ class EngineWork:
         )
         python = 0.0 if graphs and self._on_gpu else operations * PYTHON_CALL
         scheduler = (SCHEDULER_CALLS + sizes) * PYTHON_CALL / burst
-        return operations * KERNEL + scheduler + np.maximum(0.0, python - device * self._on_gpu)
+        steps = operations * KERNEL + scheduler + np.maximum(0.0, python - device * self._on_gpu)
+        # A step with a prompt in it has no graph.
+        return _estimate(steps, request=REQUEST_CALLS * PYTHON_CALL, admission=operations * PYTHON_CALL)
 
     def _communication(self) -> EngineSpeed:
         def seconds(steps: float, tokens: float, sampled: float) -> float:
@@ -173,7 +178,7 @@ class EngineWork:
             yield Traffic(Collective("engine", "all_gather", self._ranks), round(steps), round(gathered))
 
 
-def _estimate(steps: Floats, context: float = 0.0, prefill: float = 0.0, request: float = 0.0) -> EngineSpeed:
+def _estimate(steps: Floats, **costs: float) -> EngineSpeed:
     return EngineSpeed(
-        sequences=BATCH_SIZES, steps=tuple(steps.tolist()), context=context, prefill=prefill, request=request
+        sequences=BATCH_SIZES, steps=tuple(steps.tolist()), **dict.fromkeys(UNIT_COSTS, 0.0) | costs
     )

@@ -1,8 +1,11 @@
 """What the models of time say about a phase, in the form that studies store."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel
+
+#: The fields of ``EngineSpeed`` beside its decode steps.
+UNIT_COSTS = ("context", "prefill", "request", "admission")
 
 
 class CommunicationTime(BaseModel):
@@ -30,6 +33,13 @@ class EngineSpeed(BaseModel, frozen=True):
     context: float  # reading one token's keys and values in a decode step
     prefill: float  # one token of a prompt
     request: float  # taking one request, and returning its response
+    admission: float = 0.0  # what a step takes more for having any prompt in it
+
+    def scaled(self, factor: float) -> Self:
+        costs = {name: getattr(self, name) * factor for name in UNIT_COSTS}
+        return type(self)(
+            sequences=self.sequences, steps=tuple(step * factor for step in self.steps), **costs
+        )
 
 
 class EngineState(NamedTuple):

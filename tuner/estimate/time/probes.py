@@ -1,0 +1,68 @@
+"""The short generations from which an engine's speed is fitted, and those that fill its memory."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from tuner.estimate.time.scheduler import BLOCK_TOKENS, RequestSize, Schedule, SchedulerLimits
+
+#: A few requests that an engine generates together, each with a prompt of its own.
+Probe = tuple[RequestSize, ...]
+
+DECODE_STEPS = 64  # of a probe, or two bursts if that is more
+SHORT_PROMPT = 8
+#: The tokens that the probe of long contexts caches at most: enough to read for as long as the weights.
+CONTEXT_TOKENS = 65536
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Generations that span the batch sizes and context lengths of a step's schedule."""
+
+    sizes: tuple[int, ...]  # the batch sizes at which a decode step is timed
+    decoding: tuple[Probe, ...]
+    #: One token from each request, which shows what is not decoding: the smallest, widest and longest batch.
+    prefills: tuple[Probe, Probe, Probe]
+
+    @classmethod
+    def of(cls, schedule: Schedule, limits: SchedulerLimits, longest: int) -> Self:
+        """``longest`` is the most tokens that the engine allows in one sequence."""
+        steps = min(max(DECODE_STEPS, 2 * limits.burst), max(1, longest // 2))
+        short = min(SHORT_PROMPT, longest - steps)
+        room = limits.cache_tokens or math.inf
+        top = int(max(1, min(schedule.running.max(), room / (short + steps + _slack(limits)))))
+        sizes = sorted({top, math.ceil(top / 2), *(4**power for power in range(8) if 2 * 4**power < top)})
+        # A context of the usual length, and as many sequences of it as the step ever has at once.
+        usual = schedule.context.sum() / (schedule.steps @ schedule.running)
+        long = int(max(short, min(usual, longest - steps - limits.burst)))
+        tokens = min(CONTEXT_TOKENS, room, (schedule.context / schedule.steps).max())
+        count = int(max(1, min(top, tokens / (long + steps + _slack(limits)))))
+        decoding = (*(_alike(size, short, steps) for size in sizes), _alike(count, long, steps))
+        return cls(
+            tuple(sizes), decoding, (_alike(1, short, 1), _alike(top, short, 1), _alike(count, long, 1))
+        )
+
+    @property
+    def timed(self) -> tuple[Probe, ...]:
+        return *self.prefills, *self.decoding
+
+
+def fullest_probes(sequences: int, limits: SchedulerLimits, longest: int) -> tuple[Probe, Probe]:
+    """The steps in which a paged engine needs most memory: all its sequences, then also all its tokens.
+
+    Its cache is claimed beforehand, so nothing else in a longer generation takes more.
+    """
+    steps = min(2 * limits.burst, max(1, longest // 2))
+    short, sequences = min(SHORT_PROMPT, longest - steps), min(sequences, limits.max_sequences)
+    long = min(sequences, math.ceil(limits.max_batched_tokens / (longest - steps)) + 1)
+    mixed = (*_alike(sequences - long, short, steps), *_alike(long, longest - steps, steps, first=sequences))
+    return _alike(sequences, short, steps), mixed
+
+
+def _alike(count: int, prompt: int, response: int, first: int = 0) -> Probe:
+    return tuple(RequestSize(first + group, prompt, response) for group in range(count))
+
+
+def _slack(limits: SchedulerLimits) -> int:
+    """What a sequence may hold in a paged cache beyond its tokens."""
+    return 2 * limits.burst + BLOCK_TOKENS
