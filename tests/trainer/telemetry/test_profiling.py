@@ -1,11 +1,17 @@
 import gzip
 import json
-from contextlib import nullcontext
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing, nullcontext
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.support.models import make_model, make_parquet
+from tests.support.processes import ROOT
 from trainer.config.schema import Config
 from trainer.specs.families import shape_of
 from trainer.telemetry.flops import forward_flops, mfu, peak_flops
@@ -62,6 +68,31 @@ def test_nsys_captures_the_chosen_step_and_its_nvtx_range(tmp_path, monkeypatch)
 def test_nsys_on_a_cpu_says_that_it_captures_nothing(tmp_path, caplog):
     three_steps(job(tmp_path, "cpu", "nsys"))
     assert "nsys needs a GPU" in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("nsys"), reason="Nsight Systems is not installed")
+def test_a_real_nsys_capture_holds_each_phase_of_the_chosen_step(tmp_path):
+    options = ("--trace=cuda,nvtx", "--capture-range=cudaProfilerApi", "--capture-range-end=repeat")
+    job = (
+        f"actor_rollout_ref.model.path={make_model(tmp_path / 'model', head_dim=64)}",
+        f"data.train_files={make_parquet(tmp_path / 'data.parquet')}",
+        *("data.train_batch_size=4", "data.max_prompt_length=24", "data.max_response_length=8"),
+        *("actor_rollout_ref.rollout.name=hf", "trainer.total_training_steps=3", "trainer.n_gpus_per_node=1"),
+        *(
+            "global_profiler.tool=nsys",
+            "global_profiler.steps=[2]",
+            f"trainer.default_local_dir={tmp_path}/run",
+        ),
+    )
+    profile = ["nsys", "profile", *options, "--export=sqlite", "-o", tmp_path / "step"]
+    subprocess.run([*profile, sys.executable, "-m", "trainer", *job], cwd=ROOT, check=True)
+    [file] = tmp_path.glob("step*.sqlite")
+    with closing(sqlite3.connect(file)) as capture:
+        names = [name for (name,) in capture.execute("SELECT text FROM NVTX_EVENTS ORDER BY start")]
+        assert capture.execute("SELECT COUNT(*) FROM CUPTI_ACTIVITY_KIND_KERNEL").fetchone()[0] > 0
+    phases = ["update_weights", "gen", "values", "reward", "adv", "update_critic", "update_actor"]
+    assert [name for name in names if name in phases] == phases
 
 
 @pytest.mark.slow
