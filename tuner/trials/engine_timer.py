@@ -21,8 +21,8 @@ from tuner.estimate.time.rates import Rates
 from tuner.estimate.time.results import EngineSpeed
 from tuner.estimate.time.scheduler import SchedulerLimits, replay
 
-#: Of each round, a trial replays this many engines: those that look slowest.
-REPLAYED_ENGINES = 8
+#: Of each round, a trial replays this many engines, those that look slowest, and this many requests of each.
+REPLAYED_ENGINES, REPLAYED_REQUESTS = 8, 4096
 #: The probes are timed again, up to this many times in all, until they have taken this long.
 MOST_REPEATS, ENOUGH_SECONDS = 5, 3.0
 
@@ -44,7 +44,7 @@ class EngineTimer:
         # All ranks must run the same probes, so they go by the smallest cache.
         smallest = -int(rank.world.max(torch.tensor([-(rank.engine.recorder.cache_tokens or 0)])))
         self.limits = SchedulerLimits.of(rank.config, smallest or None)
-        self.replayer = Replayer(lengths, REPLAYED_ENGINES)
+        self.replayer = Replayer(lengths, REPLAYED_ENGINES, REPLAYED_REQUESTS)
         self.schedule = self.replayer.schedule(rank.config, self.limits, self.work.speed())
         self._tokens = np.random.default_rng(0)  # the same on all ranks of an engine
 

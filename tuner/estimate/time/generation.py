@@ -11,7 +11,7 @@ from trainer.config.roles import engine_ranks, estimator_spec, round_size
 from trainer.config.schema import Config
 from tuner.estimate.time.engine import run_seconds, schedule_seconds
 from tuner.estimate.time.results import EngineSpeed, EngineState, Generation
-from tuner.estimate.time.scheduler import RequestSize, Schedule, SchedulerLimits, replay
+from tuner.estimate.time.scheduler import RequestSize, Schedule, SchedulerLimits, replay, sampled_replay
 
 TIMELINE_POINTS = 64
 
@@ -39,10 +39,11 @@ class Replayer:
     """Replays generations of one batch's lengths, and keeps the schedules that it has worked out.
 
     Of each round it replays the ``engines`` that look slowest, so its cost does not grow with their number.
+    Of an engine with many more than ``requests``, it replays a sample.
     """
 
-    def __init__(self, lengths: Lengths, engines: int = 2) -> None:
-        self._lengths, self._engines = lengths, engines
+    def __init__(self, lengths: Lengths, engines: int = 2, requests: int = 256) -> None:
+        self._lengths, self._engines, self._requests = lengths, engines, requests
         self._dealt, self._replay = cache(self._deal), lru_cache(maxsize=1024)(self._replay_engine)
 
     def schedule(self, config: Config, limits: SchedulerLimits, speed: EngineSpeed) -> Schedule:
@@ -89,7 +90,7 @@ class Replayer:
         return self._replay(each, engine, limits)
 
     def _replay_engine(self, each: Round, engine: int, limits: SchedulerLimits) -> Schedule:
-        return replay(self._dealt(each)[0][engine], limits)
+        return sampled_replay(self._dealt(each)[0][engine], limits, self._requests)
 
     def _suspects(self, each: Round, speed: EngineSpeed) -> list[int]:
         """The engines that would take longest if no request had to wait."""

@@ -41,6 +41,7 @@ _BANDWIDTHS = {
     "L4": (300, 32, 32),
     "L20": (864, 32, 32),
 }
+LISTED_GPUS = tuple(_BANDWIDTHS)
 
 
 class Links(BaseModel, frozen=True):
