@@ -8,9 +8,10 @@ import yaml
 from playwright.sync_api import sync_playwright
 
 from tests.support import report_studies as made
+from tests.support.modelled_studies import detailed
 from tests.support.programs import program
 from trainer.config.load import load_job
-from tuner.records import JobSource, load_study, save_study
+from tuner.records import LENGTHS_FILE, JobSource, load_study, save_study
 from tuner.report.page import write_report
 
 pytestmark = pytest.mark.slow
@@ -35,8 +36,10 @@ def show(browser, tmp_path):
         browser.new_context(offline=True, permissions=["clipboard-read", "clipboard-write"]),
     )
 
-    def show(study, size=LAPTOP):
+    def show(study, size=LAPTOP, lengths=None):
         save_study(tmp_path, study)
+        if lengths:
+            (tmp_path / LENGTHS_FILE).write_text(lengths.model_dump_json())
         address, page = write_report(tmp_path).as_uri(), context.new_page()
         page.set_default_timeout(120_000)
         page.set_viewport_size(size)
@@ -63,6 +66,16 @@ def test_the_answers_are_on_the_first_screen_and_every_plot_is_drawn(show, state
     for plot in page.locator(".plot:visible").all():
         assert plot.locator(".trace").count() > 0
         assert plot.locator(".nsewdrag").first.bounding_box()["width"] > 0.4 * plot.bounding_box()["width"]
+
+
+def test_every_section_fits_a_phone_and_a_click_selects_a_next_steps_arguments(show):
+    study, lengths = detailed()
+    page = show(study, PHONE, lengths)
+    page.click("#untried summary")
+    assert page.locator("html, #next .card, #communication .card, #untried .card").evaluate_all(CROPPED) == []
+    assert [plot.locator(".trace").count() for plot in page.locator("#generation .plot").all()] == [2, 2, 1]
+    page.locator(".steps pre").first.click()
+    assert page.evaluate("getSelection().toString()") == "--budget 21m"
 
 
 def test_the_buttons_copy_what_the_loader_reads_as_the_tuned_knobs(show, tmp_path):
@@ -130,7 +143,9 @@ CROPPED = """all => all.filter((part) => part.scrollWidth > part.clientWidth).ma
 
 
 def test_paper_holds_every_figure_in_light_colours_and_the_screen_is_restored(show):
-    page = show(made.finished())
+    study, lengths = detailed()
+    study.trials += [made.trial(2, study.trials[0].knobs | made.YOURS, usable=30)]
+    page = show(study, lengths=lengths)
     page.emulate_media(color_scheme="dark")
     dark = "#time .main-svg[style*='rgb(23, 27, 35)']"
     page.wait_for_selector(dark)
