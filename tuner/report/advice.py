@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.rehearsal import Lengths
-from trainer.config.roles import roles
+from trainer.config.roles import phases, roles
 from trainer.config.rules import ROLE_SECTIONS
 from trainer.specs.phases import BATCHING_KEYS, UPDATES, Phase
 from tuner.report.forecast import Forecast, Overrides
 from tuner.report.generation import percentile
 from tuner.report.untried import outside_space
 from tuner.report.words import count, number, setting, short_key, whole_percent
-from tuner.space.knobs import GRIDS, KNOBS
+from tuner.space.knobs import KNOBS
 
 #: Switches that change no result, and that are not searched because they are on unless the job says not.
 _FAST_PATHS = (f"{MODEL}.share_prompts", f"{ROLLOUT}.enable_prefix_caching")
@@ -62,9 +62,10 @@ def unsearched_knob(forecast: Forecast) -> Iterator[NextStep]:
     if ranges is None or study.search is None:  # an older study ran on a trainer with fewer knobs
         return
     now = {key: config.value(key) for key in KNOBS}
-    keys = [key for key in outside_space(study, ranges) if KNOBS[key].active(now, now)]
-    others = [(key, value) for key in keys for value in GRIDS[key].values(ranges, KNOBS[key], 1)]
-    gains = {(key, value): forecast.gain({key: value}) for key, value in others if value != now[key]}
+    choices = [(key, value) for key, values in outside_space(study, ranges).items() for value in values]
+    gains = {
+        (key, value): forecast.gain({key: value}) for key, value in choices if KNOBS[key].active(now, now)
+    }
     for key, value in sorted(gains, key=lambda choice: -gains[choice]):
         if gains[key, value] > 0 and forecast.fits({key: value}):
             why = (
@@ -150,14 +151,16 @@ def bypass_log_probs(forecast: Forecast) -> Iterator[NextStep]:
 
 
 def drop_kl(forecast: Forecast) -> Iterator[NextStep]:
-    """The reference model runs only for the KL term."""
-    if seconds := forecast.seconds(Phase.REF):
+    """The reference model runs only for the KL term, and so may the pass for the old log-probs."""
+    if Phase.REF in forecast.best.phases:
         # Both keys, since the starter job switches one on if the other is off.
         overrides = {"algorithm.use_kl_in_reward": False, f"{ACTOR}.use_kl_loss": False}
+        kept = phases(forecast.config.with_values(overrides))
+        dropped = [name for name in forecast.best.phases if name not in kept]
         yield NextStep(
             "no-kl",
             "Train without the KL term",
-            f"The reference model takes {number(seconds, 's')} per step, and runs for nothing else.",
+            f"It costs {number(forecast.seconds(*dropped), 's')} per step, in {' and '.join(dropped)}.",
             forecast.gain(overrides),
             overrides,
             changes_training="nothing then keeps the policy near the reference model",

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from tuner.records import StudyRecord, UntriedKnob
+from tuner.records import StudyRecord, UntriedKnob, Value
 from tuner.report.words import number, setting
-from tuner.space.knobs import KNOBS
+from tuner.space.knobs import GRIDS, KNOBS
 from tuner.space.ranges import Ranges
 
 
@@ -35,13 +35,16 @@ def untried_rows(study: StudyRecord, ranges: Ranges | None) -> list[UntriedRow]:
     return found
 
 
-def outside_space(study: StudyRecord, ranges: Ranges | None) -> list[str]:
-    """The knobs that apply to this job, and that its search space leaves out."""
+def outside_space(study: StudyRecord, ranges: Ranges | None) -> dict[str, list[Value]]:
+    """The knobs that apply to this job and that its space leaves out, with the other values they may take."""
     if ranges is None:
-        return []
-    return [
-        key for key, knob in KNOBS.items() if key not in study.space.values and not ranges.no_effect(knob)
-    ]
+        return {}
+    left_out = [key for key in KNOBS if key not in study.space.values and not ranges.no_effect(KNOBS[key])]
+    others = {
+        key: [value for value in GRIDS[key].values(ranges, KNOBS[key], 1) if value != study.job.value(key)]
+        for key in left_out
+    }
+    return {key: values for key, values in others.items() if values}
 
 
 def _why(study: StudyRecord, knob: UntriedKnob) -> str:

@@ -4,6 +4,9 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from tests.support.modelled_studies import detailed
+from tuner.records import save_study
+
 NOTEBOOKS = Path(__file__).parents[3] / "notebooks"
 
 
@@ -16,3 +19,15 @@ def test_the_notebook_runs_as_shipped(name, monkeypatch):
     shown = [output.data for cell in notebook.cells for output in cell.get("outputs", []) if "data" in output]
     assert any("update_actor" in data.get("text/html", "") for data in shown)
     assert any("application/vnd.plotly.v1+json" in data for data in shown)
+
+
+def test_the_first_notebook_shows_what_a_current_study_adds(tmp_path, monkeypatch):
+    study, shown = detailed()[0], []
+    save_study(tmp_path, study)
+    monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda figure: shown.append(figure))
+    cells = nbformat.read(NOTEBOOKS / "read_a_study.ipynb", as_version=4).cells
+    names = {"STUDY": tmp_path}
+    for source in [cell.source for cell in cells if cell.cell_type == "code"][1:]:
+        exec(source, names)
+    [running, _] = shown[0].data
+    assert list(running.y) == [state.running for state in study.trials[1].phases["gen"].generation.timeline]
