@@ -37,8 +37,9 @@ def watching(scheduler: Any, recorder: ActivityRecorder) -> Iterator[Counter[tup
 
     def recorded(*args: Any, **kwargs: Any) -> Any:
         plan = schedule(*args, **kwargs)
-        cached, preempted = round(scheduler.kv_cache_manager.usage * size), len(plan.preempted_req_ids or ())
-        recorder.note(*scheduler.get_request_counts(), cached_tokens=cached, preempted=preempted)
+        running, waiting = scheduler.get_request_counts()
+        cached = round(scheduler.kv_cache_manager.usage * size)
+        recorder.note(running, waiting, cached, len(plan.preempted_req_ids or ()))
         for step in (plan, *getattr(plan, "following", ())):
             if tokens := step.total_num_scheduled_tokens:
                 steps[tokens, len(step.num_scheduled_tokens)] += 1
@@ -76,6 +77,7 @@ class EngineCollectives:
         size = int(calls @ rows) * width * self._dtype.itemsize
         log.count(Collective("engine", kind, self._group.world_size), size, int(calls.sum()), seconds)
 
+    @torch.inference_mode()
     def _seconds(self, kind: CollectiveKind, rows: int, width: int) -> float:
         if (kind, rows) not in self._timings:
             columns = width if kind == "all_reduce" else width // self._group.world_size
