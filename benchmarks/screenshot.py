@@ -17,14 +17,15 @@ def main(
     study: Path,
     image: Path,
     width: int = 1240,
-    until: Annotated[str, typer.Option(help="The id of the last section to show.")] = "time",
+    until: Annotated[str, typer.Option(help="The id of the last section to show.")] = "next",
     dark: bool = False,
     scale: float = 1.5,
 ) -> None:
     """Save the top of the report as an image. This needs Chromium on PATH, and the test extra."""
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         file = Path(folder) / "report.html"
-        file.write_text(render(load_study(study), load_lengths(study)), encoding="utf-8")
+        records = load_study(study)
+        file.write_text(render(records, load_lengths(study, records)), encoding="utf-8")
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(
             viewport={"width": width, "height": 800},
             color_scheme="dark" if dark else "light",

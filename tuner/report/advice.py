@@ -11,6 +11,7 @@ from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.rehearsal import Lengths
 from trainer.config.roles import phases, roles
 from trainer.config.rules import ROLE_SECTIONS
+from trainer.specs.engines import DEFAULT_ENGINE, ENGINES, FALLBACK_ENGINE
 from trainer.specs.phases import BATCHING_KEYS, UPDATES, Phase
 from tuner.report.forecast import Forecast, Overrides
 from tuner.report.generation import percentile
@@ -82,6 +83,20 @@ def fast_paths(forecast: Forecast) -> Iterator[NextStep]:
     if n > 1 and (off := {key: True for key in _FAST_PATHS if not forecast.config.value(key)}):
         why = f"Your job computes each prompt for all {n} of its responses."
         yield NextStep("shared", "Compute each prompt once", why, forecast.gain(off), dict(off))
+
+
+def faster_engine(forecast: Forecast) -> Iterator[NextStep]:
+    """The job generates with the transformers engine on a GPU."""
+    config = forecast.config
+    if config.trainer.device == "cuda" and config.actor_rollout_ref.rollout.name == FALLBACK_ENGINE:
+        engine, overrides = ENGINES[DEFAULT_ENGINE], {f"{ROLLOUT}.name": DEFAULT_ENGINE}
+        why = (
+            f"Generation takes {number(forecast.seconds(Phase.GEN), 's')} on the transformers engine. "
+            f"{engine.title} needs tuner's {engine.package} extra."
+        )
+        yield NextStep(
+            DEFAULT_ENGINE, f"Generate with {engine.title}", why, forecast.gain(overrides), overrides
+        )
 
 
 def balance_ranks(forecast: Forecast) -> Iterator[NextStep]:
@@ -230,6 +245,6 @@ def larger_batch(forecast: Forecast) -> Iterator[NextStep]:
 
 
 RULES: tuple[Callable[[Forecast], Iterator[NextStep]], ...] = (
-    *(search_longer, unsearched_knob, fast_paths, balance_ranks, more_reward_calls, more_gpus),
+    *(search_longer, unsearched_knob, fast_paths, faster_engine, balance_ranks, more_reward_calls, more_gpus),
     *(bypass_log_probs, drop_kl, one_epoch, shorter_responses, larger_batch),
 )

@@ -3,8 +3,8 @@
 Each measured phase is scaled by the ratio of its modelled times, so the models' own level does not matter.
 """
 
+import math
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from pydantic import ValidationError
 from trainer.config.rehearsal import Lengths
 from trainer.config.roles import phases
 from trainer.config.rules import problems, shape_problems
+from trainer.errors import InputError
 from trainer.specs.families import Shape
-from trainer.specs.phases import Phase
+from trainer.specs.phases import Phase, RoleName
 from tuner.estimate.memory.model import MemoryModel
 from tuner.estimate.time.model import TimeModel
 from tuner.estimate.time.rates import rates_of
@@ -28,11 +29,19 @@ from tuner.space.ranges import Ranges
 Overrides = dict[str, Any]
 
 
-def load_lengths(folder: Path) -> Lengths | None:
-    """The lengths that a study's trials were forced to. A folder without them gets a shorter report."""
-    with suppress(OSError, ValidationError):
-        return Lengths.model_validate_json((folder / LENGTHS_FILE).read_bytes())
-    return None
+def load_lengths(folder: Path, study: StudyRecord) -> Lengths | None:
+    """The lengths that the study's trials were forced to. A folder without them gets a shorter report."""
+    try:
+        lengths = Lengths.model_validate_json((folder / LENGTHS_FILE).read_bytes())
+    except (OSError, ValidationError):
+        return None
+    same_batch = len(lengths.prompts) == study.job.data.train_batch_size
+    return lengths if same_batch and lengths.tokens == study.method.tokens else None
+
+
+def _shapes(study: StudyRecord) -> dict[RoleName, Shape]:
+    stored: dict[Any, Any] = study.inputs.shapes
+    return {role: Shape("llama", **sizes) for role, sizes in stored.items()}
 
 
 class Forecast:
@@ -43,16 +52,16 @@ class Forecast:
         self.config = study.job.with_values(study.trials[best.trial].knobs)
         self.rates = rates_of(study.hardware.device, study.hardware.name)
         self._gpu_gib = study.hardware.card_gib or study.hardware.host_gib
-        stored: dict[Any, Any] = study.inputs.shapes
-        self._shapes = {role: Shape("llama", **sizes) for role, sizes in stored.items()}
-        #: None if the study lacks what the models need. Only a dropped phase can then be estimated.
-        self._time = self._time_model(lengths) if lengths and self._shapes else None
+        self._shapes = _shapes(study)
+        #: The best config's phases at the device's peak rates, without any that the model says cannot run.
+        self.modelled: dict[str, PhaseTime] = {}
+        self._time: TimeModel | None = None  # without it, only a dropped phase or a wait can be estimated
+        if lengths and self._shapes:
+            with suppress(InputError):  # the models read a saved adapter, which may be on another machine
+                time = self._time_model(lengths)
+                found = time.phases(self.config).items()
+                self._time, self.modelled = time, {n: p for n, p in found if math.isfinite(p.seconds)}
         self.ranges = Ranges(study.job, self._shapes, study.method.emulated) if self._time else None
-
-    @cached_property
-    def modelled(self) -> dict[str, PhaseTime]:
-        """The best config's phases at the device's peak rates."""
-        return self._time.phases(self.config) if self._time else {}
 
     def seconds(self, *names: str) -> float:
         """The measured time of these phases together."""

@@ -39,7 +39,9 @@ def arguments(study: StudyRecord, step: NextStep) -> str:
 def first_next_step(folder: Path) -> str | None:
     """The first next step of the study in ``folder``, as plain text for a terminal. None if there is none."""
     study = load_study(folder)
-    steps = next_steps(Forecast(study, study.result.best, load_lengths(folder))) if study.result else []
+    steps = (
+        next_steps(Forecast(study, study.result.best, load_lengths(folder, study))) if study.result else []
+    )
     if not steps:
         return None
     step = steps[0]

@@ -39,7 +39,8 @@ _HEADER = b'<main>\n<header>\n  <p class="eyebrow"><b>tuner</b> <span>'
 
 def write_report(folder: Path) -> Path:
     """Build the page from the study in ``folder``, finished or not, and return its path."""
-    page = render(load_study(folder), load_lengths(folder)).encode(errors="replace")
+    study = load_study(folder)
+    page = render(study, load_lengths(folder, study)).encode(errors="replace")
     tag = f'<meta name="tuner-sha256" content="{hashlib.sha256(page).hexdigest()}">\n'
     check_report(folder)
     replace_file(folder / REPORT_FILE, page.replace(b"</head>", tag.encode() + b"</head>", 1))

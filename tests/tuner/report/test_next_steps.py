@@ -15,7 +15,7 @@ from trainer.specs.phases import UPDATES
 from tuner.cli import search
 from tuner.records import LENGTHS_FILE, UntriedKnob, load_study, save_study
 from tuner.report import advice, next_steps
-from tuner.report.forecast import Forecast, load_lengths
+from tuner.report.forecast import Forecast
 from tuner.report.page import render
 from tuner.search.describe import job_source
 
@@ -81,6 +81,7 @@ CASES = {
         {f"{MODEL}.share_prompts": True},
         [lambda: study_of(GRPO), lambda: study_of(f"{MODEL}.share_prompts=false")],
     ),
+    advice.faster_engine: (lambda: study_of(f"{ROLLOUT}.name=hf"), {f"{ROLLOUT}.name": "vllm"}, [study_of]),
     advice.balance_ranks: (
         lambda: ranks_waiting("trainer.balance_batch=false", 3),
         {"trainer.balance_batch": True},
@@ -237,6 +238,5 @@ def test_the_terminal_gets_the_pages_first_step(tmp_path):
     assert text.startswith("Next: Let the search go on") and text.endswith("\n  --budget 21m")
     assert "changes the training" not in text
     assert "This changes the training" in next_steps.first_next_step(PUBLISHED / "ppo-7b")
-    assert load_lengths(tmp_path) == lengths
     save_study(tmp_path, made.nothing_fits())
     assert next_steps.first_next_step(tmp_path) is None

@@ -69,7 +69,8 @@ def test_no_distance_from_a_limit_is_given_for_a_gpu_with_unknown_rates():
 
 def test_a_study_from_the_first_release_gets_the_sections_that_it_has_data_for():
     folder = PUBLISHED / "ppo-7b"
-    page = render(load_study(folder), load_lengths(folder))
+    study = load_study(folder)
+    page = render(study, load_lengths(folder, study))
     assert not {"communication", "untried"} & set(sections(page)) and "importances" not in section(
         page, "search"
     )
@@ -78,8 +79,10 @@ def test_a_study_from_the_first_release_gets_the_sections_that_it_has_data_for()
     assert {"running", "cache", "lengths"} & set(figures(page)) == {"lengths"}
 
 
-@pytest.mark.parametrize("text", [None, "{"])
-def test_a_study_without_its_lengths_still_gets_a_report(tmp_path, text):
+@pytest.mark.parametrize(
+    "text", [None, "{", '{"prompts": [], "responses": []}', '{"prompts": [5], "responses": [9]}']
+)
+def test_a_study_without_its_own_lengths_still_gets_a_report(tmp_path, text):
     shutil.copytree(PUBLISHED / "ppo-7b", tmp_path, dirs_exist_ok=True)
     (tmp_path / LENGTHS_FILE).write_text(text) if text else (tmp_path / LENGTHS_FILE).unlink()
     page = write_report(tmp_path).read_text()
