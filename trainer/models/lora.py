@@ -9,7 +9,6 @@ import pickle
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -102,38 +101,25 @@ def peft_name(module: str, matrix: str) -> str:
     return f"base_model.model.{module}.lora_{matrix}.weight"
 
 
-@torch.no_grad()
-def start(added: dict[str, LowRank], file: Path | None, seed: int) -> None:
-    """Fill this rank's rows from a saved adapter, or as peft starts one: A at random, and B with zeros."""
-    matrices = {
-        peft_name(module, matrix): parameter
-        for module, lora in added.items()
-        for matrix, parameter in lora.named_parameters()
+def _peft_shapes(adapter: Adapter) -> dict[str, list[int]]:
+    return {
+        peft_name(module, matrix): shape
+        for module, (outputs, inputs) in adapter.modules.items()
+        for matrix, shape in (("A", [adapter.rank, inputs]), ("B", [outputs, adapter.rank]))
     }
-    saved = _read(file, matrices) if file else None
-    for name, parameter in matrices.items():
-        whole = saved[name] if saved else _drawn(name, parameter.shape, seed)
-        shard, first = local(parameter), first_row(parameter)
-        shard.copy_(whole[first : first + len(shard)].reshape(shard.shape))
 
 
-def _drawn(name: str, shape: torch.Size, seed: int) -> Tensor:
-    if name.endswith("lora_B.weight"):
-        return torch.zeros(shape)
-    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    bound = 1 / math.sqrt(shape[1])
-    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
-
-
-def _read(file: Path, expected: dict[str, nn.Parameter]) -> dict[str, Tensor]:
-    """A saved adapter's tensors, which must be exactly the expected ones."""
+def read_saved(adapter: Adapter) -> dict[str, Tensor]:
+    """The tensors that the adapter starts from, or none for a new one. They must fit its modules exactly."""
+    if (file := adapter.weights) is None:
+        return {}
     try:
         safe = file.suffix == ".safetensors"
         saved = load_file(file) if safe else torch.load(file, map_location="cpu", weights_only=True)
         shapes = {name: list(tensor.shape) for name, tensor in saved.items()}
     except (OSError, RuntimeError, EOFError, AttributeError, SafetensorError, pickle.PickleError) as error:
         raise InputError(f"Cannot read the adapter's weights in {file}: {error}") from error
-    wanted = {name: list(parameter.shape) for name, parameter in expected.items()}
+    wanted = _peft_shapes(adapter)
     for name in wanted | shapes:
         if wanted.get(name) != shapes.get(name):
             raise InputError(
@@ -141,6 +127,20 @@ def _read(file: Path, expected: dict[str, nn.Parameter]) -> dict[str, Tensor]:
                 f"{shapes.get(name, 'missing')}, and should be {wanted.get(name, 'absent')}."
             )
     return saved
+
+
+@torch.no_grad()
+def start(added: dict[str, LowRank], saved: dict[str, Tensor], seed: int) -> None:
+    """Fill this rank's rows from ``saved``, or as peft starts an adapter: A at random, and B with zeros."""
+    for module, lora in added.items():
+        for matrix, parameter in lora.named_parameters():
+            name, shard, first = peft_name(module, matrix), local(parameter), first_row(parameter)
+            whole = saved[name] if saved else torch.zeros(parameter.shape)
+            if not saved and matrix == "A":
+                generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+                bound = 1 / math.sqrt(whole.shape[1])
+                whole.uniform_(-bound, bound, generator=generator)
+            shard.copy_(whole[first : first + len(shard)].reshape(shard.shape))
 
 
 def merged(tensors: Iterable[tuple[str, Tensor]], added: dict[str, LowRank]) -> Iterator[tuple[str, Tensor]]:

@@ -1,5 +1,6 @@
 """Everything that a job reads, opened and checked before any model is built."""
 
+import logging
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,8 +13,10 @@ from trainer.config.schema import Config
 from trainer.data.prompts import PromptSets, load_prompts
 from trainer.data.tokenizer import load_tokenizer, local_tokenizer
 from trainer.errors import InputError
+from trainer.models.lora import read_saved
 from trainer.models.source import ModelSource
 from trainer.models.vocabulary import check_critic_vocabulary
+from trainer.pretrained.adapter import adapter_of
 from trainer.pretrained.checks import adapter_problems, position_problems
 from trainer.pretrained.downloads import download_models
 from trainer.rollout.settings import require_engine
@@ -23,7 +26,10 @@ from trainer.runtime.preflight import (
     check_scorable,
     check_vocabulary,
 )
+from trainer.specs.families import Shape
 from trainer.specs.phases import RoleName
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,7 @@ class Inputs:
             )
         if found:
             raise InputError("\n".join(found))
+        _check_saved_adapters(config, shapes)
         prompts = load_prompts(config, rehearsal)
         check_scorable(config, rehearsal, prompts)
         check_vocabulary(prompts, actor.shape.vocab)
@@ -74,3 +81,16 @@ class Inputs:
         tokenizer = self.prompts.tokenizer
         own = {tokenizer.eos_token_id} if tokenizer and tokenizer.eos_token_id is not None else set()
         return frozenset(self.sources["actor"].end_tokens | own)
+
+
+def _check_saved_adapters(config: Config, shapes: dict[RoleName, Shape]) -> None:
+    for name, role in roles(config).items():
+        if role.learner and (adapter := adapter_of(role.model, shapes[name])):
+            read_saved(adapter)
+            if adapter.dropout:
+                log.warning(
+                    "The %s's adapter is trained without its lora_dropout=%g, so that the update sees the "
+                    "policy that sampled.",
+                    name,
+                    adapter.dropout,
+                )

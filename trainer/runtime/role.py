@@ -67,7 +67,7 @@ class Role:
             skip=lora.parameter_names(self.low_ranks),
         )
         if self.adapter:
-            lora.start(self.low_ranks, self.adapter.weights if source.files else None, seed)
+            lora.start(self.low_ranks, lora.read_saved(self.adapter), seed)
         self._rotary = source.rotary(world.device)
 
         replicas = world.size // shard_count(config.fsdp, world)
