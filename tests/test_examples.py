@@ -11,6 +11,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 EXPECTED = {
     "ppo": ("gae", "vanilla", {"actor", "critic", "ref"}, False),
     "grpo": ("grpo", "vanilla", {"actor", "ref"}, False),
+    "lora": ("grpo", "vanilla", {"actor", "ref"}, False),
     "dapo": ("grpo", "vanilla", {"actor"}, True),
     "gspo": ("grpo", "gspo", {"actor"}, False),
 }

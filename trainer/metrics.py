@@ -113,7 +113,8 @@ def _mfu(step: Step, lengths: list[int], gpu: str) -> dict[str, float]:
         name = PHASE_ROLE[phase]
         if f"{name}/lr" in step.metrics and (learner := step.rank.roles[name].config.learner):
             shape, seconds = step.rank.roles[name].source.shape, step.costs[phase].seconds
-            passes = 3 * learner.ppo_epochs
+            # Frozen matrices get no gradient, which saves one of the backward pass's two products.
+            passes = (2 if step.rank.roles[name].adapter else 3) * learner.ppo_epochs
             ran = [length for id, length in enumerate(lengths) if name != "actor" or id not in skipped]
             fraction = mfu(shape, ran, seconds, gpu, ranks, passes, language_head=name == "actor")
             if fraction is not None:

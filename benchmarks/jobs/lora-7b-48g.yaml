@@ -1,0 +1,26 @@
+# The reference job lora-7b-48g: GRPO with LoRA on one GPU.
+# Its flags: --weights random --gpu-memory 48
+data:
+  train_batch_size: 32
+  max_prompt_length: 512
+  max_response_length: 1024
+actor_rollout_ref:
+  model:
+    path: Qwen/Qwen2-7B
+    lora_rank: 32
+    lora_alpha: 32
+  actor:
+    ppo_mini_batch_size: 16
+    use_dynamic_bsz: true
+    ppo_max_token_len_per_gpu: 24000
+    use_kl_loss: true
+  rollout:
+    name: vllm
+    gpu_memory_utilization: 0.5
+    n: 8
+algorithm:
+  adv_estimator: grpo
+trainer:
+  device: cuda
+  n_gpus_per_node: 1
+  experiment_name: lora-7b-48g
