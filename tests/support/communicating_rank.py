@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -48,6 +49,22 @@ def spy(world, sent):
         setattr(dist, name, watched(kind, getattr(dist, name), place, keyword))
 
 
+def watch_waits(log, waits):
+    """Count the times that the compute stream waits for another, by whether the log knew it to be paused."""
+    pause, pauses = log.pause, []
+
+    @contextmanager
+    def paused():
+        pauses.append(True)
+        with pause():
+            yield
+        pauses.pop()
+
+    log.pause, compute = paused, torch.cpu.current_stream()
+    torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()  # FSDP2 would skip the wait for None
+    compute.wait_event = compute.wait_stream = lambda _: waits.update([bool(pauses)])
+
+
 def run_step(rank, sent):
     step, by_torch = Step(rank, 1, *step_sources(rank, 1)), {}
     for phase in ("update_weights", "gen", "old_log_prob", "reward", "adv", "update_actor"):
@@ -72,10 +89,12 @@ def main(events):
     rehearsal = Rehearsal(emulate=emulate, lengths=Lengths.maximum(first))
     world = join(first, emulate=emulate)
     spy(world, sent)
+    watch_waits(world.collectives, waits := Counter())
     rank = Rank(first, rehearsal, Inputs.open(first, rehearsal), world, events)
     for name, config in jobs.items():
         rank.configure(config)
-        records[name] = run_step(rank, sent)
+        waits.clear()
+        records[name] = run_step(rank, sent) | {"waits": dict(waits)}
     rank.close()
     if world.rank == 0:
         torch.save(records, Path(sys.argv[2]) / "records.pt")

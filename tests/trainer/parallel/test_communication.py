@@ -127,6 +127,14 @@ def test_real_ranks_time_their_collectives_and_a_cpu_hides_none(runs, layout):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_fsdp2_makes_compute_wait_only_where_the_log_sees_a_pause(runs, layout):
+    waits = runs.real[layout]["waits"]
+    # A backward pass ends with one more wait for its last reduce-scatter, which is over by then.
+    assert waits.get(False, 0) <= MINI_BATCHES * MICRO_BATCHES < waits[True]
+
+
+@pytest.mark.slow
 def test_the_transformers_engine_reports_its_batches(runs):
     record = runs.real["sharded"]
     seen = [
