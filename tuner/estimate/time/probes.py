@@ -10,6 +10,8 @@ from tuner.estimate.time.scheduler import BLOCK_TOKENS, RequestSize, Schedule, S
 Probe = tuple[RequestSize, ...]
 
 DECODE_STEPS = 64  # of a probe, or two bursts if that is more
+#: The probe of long contexts decodes for longer, since the noise of its long prefill must not hide that.
+LONG_DECODE_STEPS = 256
 SHORT_PROMPT = 8
 #: The tokens that the probe of long contexts caches at most: enough to read for as long as the weights.
 CONTEXT_TOKENS = 65536
@@ -34,10 +36,11 @@ class Probes:
         sizes = sorted({top, math.ceil(top / 2), *(4**power for power in range(8) if 2 * 4**power < top)})
         # A context of the usual length, and as many sequences of it as the step ever has at once.
         usual = schedule.context.sum() / (schedule.steps @ schedule.running)
-        long = int(max(short, min(usual, longest - steps - limits.burst)))
+        long_steps = max(steps, min(LONG_DECODE_STEPS, longest // 4))
+        long = int(max(short, min(usual - long_steps / 2, longest - long_steps - limits.burst)))
         tokens = min(CONTEXT_TOKENS, room, (schedule.context / schedule.steps).max())
-        count = int(max(1, min(top, tokens / (long + steps + _slack(limits)))))
-        decoding = (*(_alike(size, short, steps) for size in sizes), _alike(count, long, steps))
+        count = int(max(1, min(top, tokens / (long + long_steps + _slack(limits)))))
+        decoding = (*(_alike(size, short, steps) for size in sizes), _alike(count, long, long_steps))
         return cls(
             tuple(sizes), decoding, (_alike(1, short, 1), _alike(top, short, 1), _alike(count, long, 1))
         )

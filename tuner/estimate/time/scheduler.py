@@ -162,7 +162,7 @@ class _PagedScheduler:
             )
             while self._ends and self._ends[0][0] <= self._now:
                 end, index = heapq.heappop(self._ends)
-                if self._running.get(index) == end - self._requests[index].response:  # not since preempted
+                if self._running.get(index) == end - self._requests[index].response:  # and not put off since
                     self._release(index)
         return Schedule.of(runs, len(self._requests), self._preemptions)
 
@@ -173,7 +173,7 @@ class _PagedScheduler:
             index = next(reversed(self._running))
             self._preempted[index] = self._release(index), self._written
             self._waiting.appendleft(index)
-            self._preemptions += 1
+            self._preemptions, self._owed = self._preemptions + 1, 0
         return self._preemptions > before
 
     def _prefill(self, *, admit: bool) -> int:
@@ -183,6 +183,11 @@ class _PagedScheduler:
             self._owed += self._admit(self._waiting.popleft())
         tokens = min(self._owed, budget)
         self._owed -= tokens
+        if self._owed:  # the newest sequence samples nothing in this step
+            index = next(reversed(self._running))
+            self._running[index] += 1
+            heapq.heappush(self._ends, (self._running[index] + self._requests[index].response, index))
+            self._used, self._context = self._used - 1, self._context - 1
         return tokens
 
     def _steps_to_next_event(self) -> int:
