@@ -54,6 +54,9 @@ def make_model(folder, kind="qwen2", tied=False, classifier=False, seed=0, **fie
         for parameter in model.parameters():
             if parameter.dim() == 1:
                 parameter.add_(0.1 * torch.randn_like(parameter))
+        for name, buffer in model.named_buffers():
+            if name.endswith("bias"):  # a router's
+                buffer.normal_(0, 0.1)
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return Path(folder)
@@ -73,3 +76,38 @@ def make_parquet(path, rows=16, data_source="openai/gsm8k"):
         ]
     pd.DataFrame(rows).to_parquet(path)
     return Path(path)
+
+
+_EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
+_LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+#: Families that run as transformers' own models, each with the fields that make its difference count.
+OTHER_FAMILIES = {
+    "mistral": {"sliding_window": 5},
+    "gemma2": {
+        "tied": True,
+        "sliding_window": 5,
+        "attn_logit_softcapping": 0.3,
+        "final_logit_softcapping": 1.5,
+        "query_pre_attn_scalar": 5,
+    },
+    "granite": {"logits_scaling": 0.5, "attention_multiplier": 0.2, "residual_multiplier": 0.7},
+    "phi": {},  # a head with a bias
+    "gpt2": {"tied": True},  # learned positions, transposed weights and dropout
+    "qwen3_moe": _EXPERTS | {"num_experts": 15, "output_router_logits": True},
+    # Latent attention, a dense first layer, and a stored buffer in the router
+    "deepseek_v3": _EXPERTS
+    | _LATENT
+    | {
+        "num_key_value_heads": 4,
+        "n_routed_experts": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+    },
+    "bloom": {"tied": True},  # ALiBi
+    "lfm2": {"full_attn_idxs": [1]},  # a convolution over the tokens
+}
+
+
+def make_other_model(folder, kind, **fields):
+    return make_model(folder, kind, **OTHER_FAMILIES[kind] | fields)

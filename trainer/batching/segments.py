@@ -9,6 +9,15 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
+class AttentionOptions:
+    """How a layer's attention differs from Llama's."""
+
+    scale: float | None = None  # of the scores; None is one over the root of a head's size
+    window: int | None = None  # how many keys a query sees, its own included
+    softcap: float | None = None  # the scores become softcap * tanh(score / softcap)
+
+
+@dataclass(frozen=True)
 class Segments:
     """Runs of consecutive queries, each with its own run of keys, aligned at their ends.
 
@@ -20,6 +29,7 @@ class Segments:
     query_offsets: Tensor
     key_offsets: Tensor
     key_index: Tensor | None  # the token behind each key; None when keys and queries are the same tokens
+    options: AttentionOptions = AttentionOptions()
 
     @classmethod
     def of(cls, queries: list[int], keys: list[int], key_index: Tensor | None, device: torch.device) -> Self:

@@ -14,7 +14,7 @@ from trainer.data.tokenizer import tokenizer_folder
 from trainer.errors import InputError
 from trainer.pretrained import files
 from trainer.pretrained.model_config import model_folder
-from trainer.specs.families import FAMILIES
+from trainer.specs.families import Shape
 
 DTYPE_KEYS = ("torch_dtype", "dtype")  # every version of transformers reads the first
 
@@ -31,12 +31,12 @@ class Description:
     tokenizer: dict[str, bytes]  # the tokenizer's files by name, with the job's chat template
 
     @classmethod
-    def read(cls, model: Model, fields: dict[str, Any], *, random_weights: bool) -> Self:
+    def read(cls, model: Model, fields: dict[str, Any], shape: Shape, *, random_weights: bool) -> Self:
         generation = {}
         if not random_weights:
             folder = model_folder(model.path, [files.generation_files])
             generation = files.optional_fields(folder / files.GENERATION_CONFIG)
-        return cls(_causal(fields), generation, _tokenizer(model, download=not random_weights))
+        return cls(_causal(fields, shape), generation, _tokenizer(model, download=not random_weights))
 
     def write(self, folder: Path, *, dtype: str, with_tokenizer: bool) -> None:
         """Write the files into a saved model's folder, stating ``dtype`` as its precision."""
@@ -51,10 +51,12 @@ class Description:
             (folder / name).write_bytes(content)
 
 
-def _causal(fields: dict[str, Any]) -> dict[str, Any]:
+def _causal(fields: dict[str, Any], shape: Shape) -> dict[str, Any]:
     """The config of what is trained: transformers' own language model, whatever code the original names."""
     fields = {key: value for key, value in fields.items() if key != "auto_map"}
-    fields["architectures"] = [FAMILIES[fields["model_type"]].causal_class]
+    fields["architectures"] = [shape.causal_class]
+    if not shape.fast:
+        return fields
     fields.setdefault("num_key_value_heads", fields["num_attention_heads"])  # Qwen's configs would assume 32
     if fields.get("layer_types"):  # the layers are all alike, and their number may be overridden
         fields["layer_types"] = fields["layer_types"][:1] * fields["num_hidden_layers"]

@@ -5,7 +5,7 @@ from trainer.config.roles import roles
 from trainer.config.schema import Config, Model
 from trainer.data.tokenizer import load_tokenizer, local_tokenizer, tokenizer_folder
 from trainer.errors import InputError
-from trainer.pretrained.model_config import model_fields
+from trainer.pretrained.model_config import model_fields, shape_from
 from trainer.specs.presets import find_preset
 
 
@@ -20,7 +20,8 @@ def check_critic_vocabulary(config: Config, rehearsal: Rehearsal) -> None:
         return
     actor, critic = built["actor"].model, built["critic"].model
     emitted, rows = (
-        model_fields(model, use_preset=rehearsal.random_weights)["vocab_size"] for model in (actor, critic)
+        shape_from(model, model_fields(model, use_preset=rehearsal.random_weights)).vocab
+        for model in (actor, critic)
     )
     download = not rehearsal.random_weights
     actor_folder, critic_folder = (tokenizer_folder(model, download=download) for model in (actor, critic))

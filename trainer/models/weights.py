@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from trainer.errors import InputError
+from trainer.models.stock.stored import Assembly, StoredNames
 from trainer.parallel.sharding import first_row, local
 from trainer.pretrained.files import WEIGHT_FILES, names_in, weight_files
 from trainer.pretrained.model_config import model_folder
@@ -25,10 +26,14 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class WeightFiles:
-    """A model's weights, in safetensors files or in those of ``torch.save``."""
+    """A model's weights, in safetensors files or in those of ``torch.save``.
 
-    def __init__(self, path: str, *, tied: bool) -> None:
+    ``stored_names`` is for transformers' own models, whose files may name and stack tensors otherwise.
+    """
+
+    def __init__(self, path: str, *, tied: bool, stored_names: StoredNames | None = None) -> None:
         self.path = path
+        self._embedding, self._head = stored_names.tables if stored_names else (EMBEDDING, HEAD)
         folder = model_folder(path, [weight_files])
         names = weight_files(folder, names_in(folder))
         if not names:
@@ -43,17 +48,20 @@ class WeightFiles:
         # Each parameter's stored name. A bare decoder's lack the prefix, and a tied table has either name.
         prefix = "model." if "embed_tokens.weight" in self._files else ""
         self._names = {name: name for name in self._files} | {prefix + name: name for name in self._files}
-        if tied and HEAD in self._names:
-            self._names.setdefault(EMBEDDING, HEAD)
+        self._assemblies: dict[str, Assembly] = {}
+        if stored_names:
+            self._names, self._assemblies = stored_names.sources(self._files)
+        if tied and self._head in self._names:
+            self._names.setdefault(self._embedding, self._names[self._head])
 
     def __contains__(self, name: str) -> bool:
-        return name in self._names
+        return name in self._names or name in self._assemblies
 
     def has_own_head(self) -> bool:
         """Whether a language head is stored that differs from the embedding, in some evenly spread rows."""
-        if HEAD not in self or EMBEDDING not in self:
-            return HEAD in self
-        with self._open(HEAD) as head, self._open(EMBEDDING) as table:
+        if self._head not in self or self._embedding not in self:
+            return self._head in self
+        with self._open(self._head) as head, self._open(self._embedding) as table:
             if head.get_shape() != table.get_shape():
                 return True
             count = head.get_shape()[0]
@@ -75,12 +83,34 @@ class WeightFiles:
         """Read ``count`` rows of a tensor, which must have this shape."""
         if name not in self:
             raise InputError(f"The weights of {self.path} lack {name}.")
+        if name in self._assemblies:
+            return self._assembled_rows(self._assemblies[name], shape, start, count)
         with self._open(name) as stored:
-            if stored.get_shape() != list(shape):
-                raise InputError(
-                    f"{name} of {self.path} has the shape {stored.get_shape()}, not {list(shape)}."
-                )
+            self._check_shape(name, stored.get_shape(), list(shape))
             return stored[start : start + count] if count else torch.empty(0, *shape[1:])
+
+    def whole(self, name: str, shape: torch.Size) -> Tensor:
+        """Read a whole tensor, which may be a scalar."""
+        return self.rows(name, shape, 0, shape[0]) if shape else self._read(self._names[name])
+
+    def _assembled_rows(self, assembly: Assembly, shape: torch.Size, start: int, count: int) -> Tensor:
+        if not count:
+            return torch.empty(0, *shape[1:])
+        rows, stacks = slice(start, start + count), assembly.stacks(shape[0])
+        try:
+            built = assembly.build(self._read, rows if stacks else slice(None))
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"The weights of {self.path} do not make up {assembly.name}: {error}") from error
+        self._check_shape(assembly.name, [shape[0] if stacks else len(built), *built.shape[1:]], list(shape))
+        return built if stacks else built[rows]
+
+    def _check_shape(self, name: str, found: list[int], wanted: list[int]) -> None:
+        if found != wanted:
+            raise InputError(f"{name} of {self.path} has the shape {found}, not {wanted}.")
+
+    def _read(self, stored: str) -> Tensor:
+        with _mapped(self._files[stored]) as tensors:
+            return tensors[stored][...]
 
     @contextmanager
     def _open(self, name: str) -> Iterator[Any]:
@@ -98,7 +128,7 @@ class _MappedTensor:
     def get_shape(self) -> list[int]:
         return list(self.tensor.shape)
 
-    def __getitem__(self, rows: slice) -> Tensor:
+    def __getitem__(self, rows: Any) -> Tensor:
         return self.tensor[rows].detach()
 
 
@@ -149,6 +179,7 @@ def _draw(name: str, shard: Tensor, start: int, seed: int, device: torch.device)
     if shard.dim() == 1 or not shard.numel():
         shard.fill_(0 if name.endswith("bias") else 1)
         return
+    shard, start = shard.view(-1, shard.shape[-1]), start * shard.shape[1:-1].numel()  # such as experts
     generator = torch.Generator(device)
     for first in range(start - start % BLOCK_ROWS, start + len(shard), BLOCK_ROWS):
         generator.manual_seed(zlib.crc32(f"{seed} {name} {first}".encode()))

@@ -1,4 +1,4 @@
-"""Fetching a job's models before any rank starts. Imports neither torch nor transformers."""
+"""Fetching a job's models before any rank starts."""
 
 from collections import defaultdict
 
@@ -6,7 +6,7 @@ from trainer.config.rehearsal import Rehearsal
 from trainer.config.roles import roles
 from trainer.config.schema import Config
 from trainer.pretrained.files import Part, config_files, generation_files, tokenizer_files, weight_files
-from trainer.pretrained.model_config import model_fields, model_folder, source
+from trainer.pretrained.model_config import load_shape, model_folder, source
 
 
 def download_models(config: Config, rehearsal: Rehearsal) -> None:
@@ -18,7 +18,7 @@ def download_models(config: Config, rehearsal: Rehearsal) -> None:
     for role in roles(config).values():
         model = role.model
         # A model that cannot be trained is refused here, before its weights are downloaded.
-        model_fields(model, use_preset=True)
+        load_shape(model)
         if not rehearsal.random_weights:
             wanted[source(model.tokenizer_path or model.path)] += [config_files, tokenizer_files]
             wanted[source(model.path)] += [config_files, generation_files, weight_files]

@@ -1,7 +1,11 @@
-"""A model's architecture, from a preset or its ``config.json``. Imports neither torch nor transformers."""
+"""A model's architecture, from a preset or its ``config.json``.
+
+This imports torch and transformers only for a model that is no preset, and that the fast decoder cannot run.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from trainer.config.schema import Model
@@ -9,10 +13,12 @@ from trainer.errors import InputError
 from trainer.pretrained.files import CONFIG, Part, config_files, read_fields
 from trainer.pretrained.hub import cached_folder, download
 from trainer.specs.families import FAMILIES, Shape, shape_of
-from trainer.specs.presets import find_preset, presets
+from trainer.specs.presets import find_preset, preset_surveys, presets
 
-#: Rotary schemes whose frequencies do not depend on what else is in the micro-batch.
+#: The fast decoder's rotary schemes.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+#: The fields under which families state how many positions they have.
+POSITION_KEYS = ("model_max_length", "max_position_embeddings", "n_positions", "max_seq_len")
 ROPE_KEYS = ("rope_scaling", "rope_parameters")  # transformers 4's spelling wins over 5's
 
 
@@ -66,6 +72,9 @@ def _overridden(fields: dict[str, Any], changes: dict[str, Any]) -> dict[str, An
     ``rope_parameters``, transformers 5 would drop one part without a word.
     """
     merged, rotary = fields | changes, {"rope_theta", *ROPE_KEYS}
+    if type(layers := changes.get("num_hidden_layers")) is int:  # a shallower model keeps its first layers
+        each_layer = [key for key in fields.keys() - changes.keys() if key.endswith("layer_types")]
+        merged |= {key: fields[key][:layers] for key in each_layer if isinstance(fields[key], list)}
     if not changes.keys() & rotary:
         return merged
     scaling = dict(_rope(changes if changes.keys() & ROPE_KEYS else fields))
@@ -93,34 +102,57 @@ def _rope_type(rope: dict[str, Any]) -> str:
 
 
 def _unsupported(fields: dict[str, Any]) -> str | None:
-    """Why the fast decoder cannot run this config, or None if it can."""
+    """Why this config cannot be trained, as far as its fields tell."""
     kind = fields.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
-        return f"its architecture is {kind}, and the supported ones are {', '.join(FAMILIES)}"
+    if not isinstance(kind, str):
+        return "its config names no model_type"
+    if fields.get("quantization_config"):
+        return "it sets quantization_config"
+    if others := [key for key in ("text_config", "vision_config", "audio_config") if fields.get(key)]:
+        return f"{kind} is not a text-only model: its config has a {others[0]}"
+    rope = _rope(fields)
+    for each in (rope, *(nested for nested in rope.values() if isinstance(nested, dict))):
+        if "dynamic" in str(_rope_type(each)) and not each.get("alpha"):  # with alpha, the angles are fixed
+            return "its rope_type is dynamic, whose angles depend on what else is in the micro-batch"
+    if kind not in FAMILIES:
+        return None
     sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
     optional = [name for name in ("num_key_value_heads", "head_dim") if fields.get(name) is not None]
     if bad := [name for name in (*sizes, *optional) if type(fields.get(name)) is not int or fields[name] < 1]:
         return f"its config needs a whole number above 0 for {', '.join(bad)}"
     if fields["num_attention_heads"] % (fields.get("num_key_value_heads") or 1):
         return "its num_key_value_heads does not divide its num_attention_heads"
-    rope = _rope(fields)
-    if (rope_type := _rope_type(rope)) not in ROPE_TYPES:
-        return f"its rope_type is {rope_type}, and the supported ones are {', '.join(ROPE_TYPES)}"
-    if fields.get("hidden_act", "silu") != "silu":
-        return f"its hidden_act is {fields['hidden_act']}, not silu"
-    if rope.get("partial_rotary_factor", fields.get("partial_rotary_factor", 1)) != 1:
-        return "it sets partial_rotary_factor"
-    for name in ("use_sliding_window", "attention_dropout", "quantization_config"):
-        if fields.get(name):
-            return f"it sets {name}"
-    if others := set(fields.get("layer_types") or ()) - {"full_attention"}:
-        return f"its layer_types include {', '.join(sorted(others))}"
     return None
 
 
+def _fits_fast_decoder(fields: dict[str, Any]) -> bool:
+    family, rope = FAMILIES.get(fields["model_type"]), _rope(fields)
+    return (
+        family is not None
+        and not family.windowed(fields)
+        and set(fields.get("layer_types") or ()) <= {"full_attention"}
+        and _rope_type(rope) in ROPE_TYPES
+        and rope.get("partial_rotary_factor", fields.get("partial_rotary_factor", 1)) == 1
+        and fields.get("hidden_act", "silu") == "silu"
+        and fields.get("is_causal", True)
+    )
+
+
 def load_shape(model: Model) -> Shape:
-    """Read the model's shape from its config. A preset needs no download."""
-    return shape_of(model_fields(model, use_preset=True))
+    """Read the model's shape from its config. A preset needs no download and no survey."""
+    preset = None if model.override_config else find_preset(model.path)
+    stored = preset_surveys().get(preset["hub_id"]) if preset else None
+    return stored or shape_from(model, model_fields(model, use_preset=True))
+
+
+def shape_from(model: Model, fields: dict[str, Any]) -> Shape:
+    """The shape that these fields describe. Raises ``InputError`` if a survey finds that it cannot train."""
+    if _fits_fast_decoder(fields):
+        return shape_of(fields)
+    try:
+        return resolve_name("trainer.models.stock.survey:survey")(fields)
+    except InputError as error:
+        raise InputError(f"The model {model.path} cannot be trained here: {error}") from error
 
 
 def position_limit(model: Model) -> int | None:
@@ -130,11 +162,14 @@ def position_limit(model: Model) -> int | None:
     schemes that field is already the scaled length, so a job that adds YaRN must raise it too.
     """
     fields = model_fields(model, use_preset=True)
-    limit = fields.get("model_max_length") or fields.get("max_position_embeddings")
+    limit = next((fields[key] for key in POSITION_KEYS if fields.get(key)), None)
     if limit is None:
         return None
     rope = _rope(fields)
-    factor, original = rope.get("factor") or 1, rope.get("original_max_position_embeddings") or limit
+    factor, original = (
+        rope.get("factor") or 1,
+        (fields | rope).get("original_max_position_embeddings") or limit,
+    )
     if not all(isinstance(number, int | float) and number > 0 for number in (limit, factor, original)):
         raise InputError(
             f"The config of the model {model.path} needs numbers above 0 for max_position_embeddings and "
@@ -144,4 +179,6 @@ def position_limit(model: Model) -> int | None:
         limit *= factor
     elif _rope_type(rope) == "yarn":
         limit = min(limit, original * factor)  # vLLM's table of angles ends here
+    elif _rope_type(rope) in ("longrope", "su"):
+        limit = original  # past it, one long sequence changes the angles of its whole micro-batch
     return int(limit)

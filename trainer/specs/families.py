@@ -1,9 +1,8 @@
-"""The registry of model families, and the sizes and tensors of one model."""
+"""The families that the fast decoder runs, and the sizes and tensors of one model."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
@@ -18,7 +17,10 @@ EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 @dataclass(frozen=True)
 class Shape:
-    """The sizes and options of a decoder, from which its tensors, its memory and its work follow."""
+    """The sizes and options of a model, from which its tensors, its memory and its work follow.
+
+    This class describes the fast decoder. ``SurveyedShape`` answers the same questions for any other model.
+    """
 
     family: str
     hidden: int
@@ -34,21 +36,57 @@ class Shape:
     mlp_bias: bool = False
     qk_norm: bool = False
 
-    @cached_property
-    def layer_parameters(self) -> int:
-        return sum(map(math.prod, FAMILIES[self.family].layer_tensors(self).values()))
+    @property
+    def fast(self) -> bool:
+        """Whether the fast decoder runs the model."""
+        return True
 
     @property
+    def causal_class(self) -> str:
+        """transformers' class, which a saved model names."""
+        return FAMILIES[self.family].causal_class
+
+    def lacks(self, setting: str) -> str | None:
+        """Why the model cannot use the fast path that this last part of a config key selects, if so."""
+        return None
+
+    def units(self, head: HeadKind) -> list[str]:
+        """The modules that FSDP2 gathers one at a time, in the order in which they run."""
+        return self._units(EMBEDDING, "model.layers", HEAD, head)
+
+    def _units(self, embedding: str, stack: str, table: str, head: HeadKind) -> list[str]:
+        """A tied table is used twice in a pass, so it stays with the root and is gathered once."""
+        layers = [f"{stack}.{index}" for index in range(self.layers)]
+        if head != "language":
+            return [embedding, *layers]
+        return layers if self.tied else [embedding, *layers, table]
+
+    @cached_property
+    def layer_sizes(self) -> tuple[int, ...]:
+        """The number of parameters in each layer."""
+        return (sum(map(math.prod, _dense_layer(self).values())),) * self.layers
+
+    @cached_property
+    def layer_parameters(self) -> int:
+        """The number of parameters in the largest layer."""
+        return max(self.layer_sizes)
+
+    @cached_property
     def embedding_parameters(self) -> int:
         return self.vocab * self.hidden
 
+    @cached_property
+    def other_parameters(self) -> int:
+        """The parameters outside the layers and the tables, such as the final norm."""
+        return self.hidden
+
     def parameters(self, language_head: bool = True) -> int:
         tables = 2 if language_head and not self.tied else 1
-        return self.layers * self.layer_parameters + tables * self.embedding_parameters + self.hidden
+        return sum(self.layer_sizes) + tables * self.embedding_parameters + self.other_parameters
 
     def active_parameters(self, language_head: bool = True, tokens: float = 1) -> int:
         """The weights that a step over this many tokens multiplies by. Only experts depend on ``tokens``."""
-        return self.layers * self.layer_parameters + language_head * self.embedding_parameters
+        return sum(self.layer_sizes) + language_head * self.embedding_parameters
 
     def flops_per_token(self, language_head: bool = True) -> int:
         """The work of a forward pass on one token, without attention: two operations for each weight."""
@@ -73,7 +111,7 @@ class Shape:
     def tensors(self) -> Iterator[tuple[str, Dimensions]]:
         """The language model's parameters under transformers' names, in the order of their modules."""
         yield f"{EMBEDDING}.weight", (self.vocab, self.hidden)
-        layer = FAMILIES[self.family].layer_tensors(self)
+        layer = _dense_layer(self)
         for index in range(self.layers):
             yield from ((f"model.layers.{index}.{name}", size) for name, size in layer.items())
         yield "model.norm.weight", (self.hidden,)
@@ -101,31 +139,15 @@ def _dense_layer(shape: Shape) -> dict[str, Dimensions]:
     }
 
 
-def _layer_units(shape: Shape, head: HeadKind) -> list[str]:
-    """A tied table is used twice in a pass, so it stays with the root and is gathered once."""
-    layers = [f"model.layers.{index}" for index in range(shape.layers)]
-    if head != "language":
-        return [EMBEDDING, *layers]
-    return layers if shape.tied else [EMBEDDING, *layers, HEAD]
-
-
 @dataclass(frozen=True)
 class FamilySpec:
-    """A kind of model. The defaults describe the fast decoder, which is Llama's block."""
+    """A family whose layers are Llama's block, which the fast decoder implements."""
 
-    causal_class: str  # transformers' class, which a saved model names
+    causal_class: str
     #: The fields of ``Shape`` that this family decides in its own way.
-    options: Callable[[Fields], dict[str, Any]] = field(default=lambda fields: {})
-    #: Builds the model on the meta device, as ``module:name``. It is given a ``ModelSource`` and a head.
-    builder: str = "trainer.models.decoder:build_decoder"
-    #: The modules that FSDP2 gathers one at a time, in the order in which they run.
-    units: Callable[[Shape, HeadKind], list[str]] = _layer_units
-    layer_tensors: Callable[[Shape], dict[str, Dimensions]] = _dense_layer
-    #: Patterns of the parameters that the actor and the critic train.
-    trained: tuple[str, ...] = ("*",)
-
-    def trains(self, parameter: str) -> bool:
-        return any(fnmatchcase(parameter, pattern) for pattern in self.trained)
+    options: Callable[[Fields], dict[str, Any]]
+    #: Whether a config of this family has a sliding window.
+    windowed: Callable[[Fields], object] = lambda fields: fields.get("use_sliding_window")
 
 
 def _attention_bias(fields: Fields) -> dict[str, Any]:
@@ -143,11 +165,26 @@ FAMILIES = {
         "Qwen3ForCausalLM",
         lambda fields: _attention_bias(fields) | {"qk_norm": True, "head_dim": fields.get("head_dim") or 128},
     ),
+    "mistral": FamilySpec(
+        "MistralForCausalLM",
+        lambda fields: {},
+        # transformers assumes a window if the config names none, and another class if it has layer_types.
+        windowed=lambda fields: fields.get("sliding_window", True) or "layer_types" in fields,
+    ),
+    "seed_oss": FamilySpec(
+        "SeedOssForCausalLM",
+        lambda fields: {
+            "qkv_bias": bool(fields.get("attention_bias", True)),
+            "out_bias": bool(fields.get("attention_out_bias")),
+            "mlp_bias": bool(fields.get("mlp_bias")),
+            "head_dim": fields.get("head_dim") or 128,
+        },
+    ),
 }
 
 
 def shape_of(fields: Fields) -> Shape:
-    """The shape of the model that a ``config.json`` of a known family describes."""
+    """The shape of the model that a ``config.json`` of one of the ``FAMILIES`` describes."""
     family, heads = fields["model_type"], fields["num_attention_heads"]
     common = {
         "hidden": fields["hidden_size"],

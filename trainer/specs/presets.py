@@ -5,10 +5,20 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from trainer.specs.surveyed import SurveyedShape
+
+SURVEYS = Path(__file__).with_name("preset_surveys.json")
+
 
 @cache
 def presets() -> dict[str, dict[str, Any]]:
     return json.loads(Path(__file__).with_name("presets.json").read_text())
+
+
+@cache
+def preset_surveys() -> dict[str, SurveyedShape]:
+    """By hub id, the shapes of the presets that the fast decoder cannot run."""
+    return {name: SurveyedShape.from_json(each) for name, each in json.loads(SURVEYS.read_text()).items()}
 
 
 def find_preset(path: str) -> dict[str, Any] | None:

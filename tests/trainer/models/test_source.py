@@ -130,9 +130,12 @@ def test_a_config_that_ties_two_different_tables_is_refused_with_the_remedy(tmp_
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"model_type": "mistral"}, "mistral"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ({"model_type": "no_such_family"}, "no causal model of the type no_such_family"),
+        ({"model_type": "t5"}, "no causal model of the type t5"),
+        ({"model_type": None}, "names no model_type"),
+        ({"model_type": "gemma3", "vision_config": {"hidden_size": 8}}, "gemma3 is not a text-only model"),
+        ({"model_type": "gemma2", "hidden_size": "wide"}, "gemma2 model.*hidden_size"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps"),
@@ -140,7 +143,7 @@ def test_a_config_that_ties_two_different_tables_is_refused_with_the_remedy(tmp_
         ({"num_key_value_heads": 3}, "does not divide"),
     ],
 )
-def test_what_the_decoder_cannot_do_is_refused_by_name(tmp_path, fields, named):
+def test_what_cannot_be_trained_is_refused_by_name(tmp_path, fields, named):
     edit_config(make_model(tmp_path), **fields)
     with pytest.raises(InputError, match=named):
         source_of(tmp_path)

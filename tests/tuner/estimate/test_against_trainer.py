@@ -27,6 +27,9 @@ SHAPE = {
     "num_key_value_heads": 2,
     "head_dim": 16,
     "vocab_size": 2048,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
 }
 JOB = {
     "data.max_prompt_length": 32,
@@ -43,7 +46,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
 FEW_TOKENS = {"actor.ppo_max_token_len_per_gpu": 96, "critic.ppo_max_token_len_per_gpu": 96}
 
 MODEL, FSDP = "actor_rollout_ref.model", "actor.fsdp_config"
-TIED, QWEN3 = "qwen2.5-1.5b", "qwen3-4b"
+TIED, QWEN3, MOE = "qwen2.5-1.5b", "qwen3-4b", "qwen3-30b-a3b"
 SYNC = ("update_weights", "old_log_prob", "update_actor")
 ALL = (*SYNC, "ref", "values", "update_critic")
 SHARE = f"{MODEL}.gradient_checkpointing_share"
@@ -116,6 +119,11 @@ CASES = {
         {f"{FSDP}.reshard_after_forward": False, "data.train_batch_size": 12}, wide=True, whole=True
     ),
     "no sync": Case({f"{FSDP}.use_no_sync_for_gradient_accumulation": True}, wide=True),
+    "experts": Case({}, MOE, ALL),
+    "experts, nothing recomputed": Case(NO_CHECKPOINTS, MOE, dtype="bfloat16", fused=True),
+    "experts, buffers": Case({}, MOE, SYNC, wide=True, dtype="bfloat16"),
+    "gemma": Case({}, "gemma-2-2b", ("update_actor", "update_critic"), dtype="bfloat16"),
+    "gemma, half checkpointed": Case({SHARE: 0.5}, "gemma-3-1b-it", dtype="bfloat16"),
     "other prefetch": Case({f"{FSDP}.forward_prefetch": True, f"{FSDP}.backward_prefetch": False}, wide=True),
     "lora": Case(LORA, phases=ALL[1:]),
     "lora, nothing recomputed": Case(LORA | NO_CHECKPOINTS, QWEN3, dtype="bfloat16"),

@@ -2,6 +2,7 @@
 
 import math
 
+from trainer.specs.surveyed import CAPPED_QUERIES, Footprint, Precision, SurveyedShape
 from tuner.estimate.memory.layout import FP32, Layout
 from tuner.estimate.memory.micro_batch import MicroBatch
 
@@ -102,6 +103,61 @@ class BlockMemory:
         return [each] * math.ceil(lora.modules / self._layout.shape.layers)
 
 
+class SurveyedBlockMemory:
+    """A layer of transformers' own model on one micro-batch, scaled from what its survey measured.
+
+    Where layers differ, the peaks are those of the largest, and what is saved is their mean.
+    """
+
+    def __init__(self, layout: Layout, shape: SurveyedShape, batch: MicroBatch) -> None:
+        self._layout, self._shape, self._tokens = layout, shape, batch.tokens
+        self.input = self.output = layout.width * batch.tokens * shape.hidden
+        precision: Precision = "fp32" if layout.width == FP32 else "fused" if layout.fused_ops else "bf16"
+        self._kinds = [kind.activations[precision] for kind in shape.kinds]
+        self._pairs, self._adjustment = batch.tokens * batch.longest, 0
+        if shape.attention == "packed":
+            flash = layout.on_gpu and layout.width < FP32 and not shape.attention_capped
+            # The survey ran on the host, where the output projection reads a copy.
+            copy = batch.tokens * shape.heads * (flash and layout.ulysses == 1)
+            keys = batch.keys * (layout.ulysses // math.gcd(shape.kv_heads, layout.ulysses)) - batch.tokens
+            self._adjustment = layout.width * shape.head_dim * (2 * keys * shape.kv_heads - copy)
+            self._pairs = (
+                shape.attention_capped * min(CAPPED_QUERIES, batch.longest) * batch.longest // layout.ulysses
+            )
+
+    def saved(self, index: int) -> list[int]:
+        if index < (self._layout.checkpointed or 0):
+            return [self.input]
+        sizes = [self._bytes(kind.saved) for kind in self._kinds]
+        return [sum(sizes[kind] for kind in self._shape.order) // self._shape.layers]
+
+    def inference(self) -> int:
+        return self.input + max(self._bytes(kind.inference) for kind in self._kinds)  # with the embeddings
+
+    def backward(self, index: int) -> list[tuple[int, int]]:
+        layout = self._layout
+        # The checkpoint holds the input, beside an unfused norm's fp32 copy.
+        held = self.input * (
+            index < (layout.checkpointed or 0) and not layout.fused_ops and layout.width < FP32
+        )
+        peaks = [
+            (held + self._bytes(peak), weights) for kind in self._kinds for peak, weights in kind.backward
+        ]
+        return [*peaks, (3 * self.input, self._shape.layer_parameters)]
+
+    def _bytes(self, footprint: Footprint) -> int:
+        return footprint[0] * self._tokens + footprint[1] * self._pairs + self._adjustment
+
+
+def block_memory(
+    layout: Layout, batch: MicroBatch, *, last: bool = False
+) -> BlockMemory | SurveyedBlockMemory:
+    """One layer of this model on this micro-batch."""
+    if isinstance(layout.shape, SurveyedShape):
+        return SurveyedBlockMemory(layout, layout.shape, batch)
+    return BlockMemory(layout, batch, last=last)
+
+
 def inputs(layout: Layout, batch: MicroBatch) -> int:
     """What lives through a whole pass: token ids, rotary angles and the batch's columns."""
     angles = 2 * layout.width * layout.shape.head_dim
@@ -118,4 +174,6 @@ def logits(layout: Layout, batch: MicroBatch, *, backward: bool) -> int:
     # Unfused: an fp32 copy, its exponential, and in backward the gradient narrowed again.
     plain = widened + FP32 + (layout.width if backward and widened else 0)
     per_logit = layout.width + (0 if layout.fused_head else plain)
+    if backward and isinstance(layout.shape, SurveyedShape) and layout.shape.logit_cap:
+        per_logit += layout.width
     return min(layout.head_chunk, batch.outputs) * layout.shape.vocab * per_logit

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from trainer.config.roles import engine_spec, following_role, phases, roles
 from trainer.config.schema import Config
+from trainer.pretrained.fast_paths import as_run
 from trainer.specs.families import Shape
 from trainer.specs.phases import BATCHING_KEYS, ENGINE_PHASES, PHASE_ROLE, UPDATES, Phase, RoleName
 from trainer.units import GIB
@@ -46,6 +47,11 @@ class MemoryModel:
         residents = self._residents(job).items()
         return {name: job.memory(name, held, *self._correction.of(name)) for name, held in residents}
 
+    def phase(self, config: Config, name: str) -> PhaseMemory:
+        """The estimate for one phase of the job's step."""
+        job = _Job(config, self.shapes, self.gpu_gib)
+        return job.memory(name, self._residents(job)[name], *self._correction.of(name))
+
     def host_gib(self, config: Config) -> float:
         """The host memory that the ranks of one node need together."""
         ranks = config.trainer.n_gpus_per_node
@@ -82,7 +88,8 @@ class _Job:
     """One config, with the sizes that all its phases' estimates start from."""
 
     def __init__(self, config: Config, shapes: dict[RoleName, Shape], gpu_gib: float) -> None:
-        self.config, self.roles, self.order = config, roles(config), phases(config)
+        self.config, self.order = config, phases(config)
+        self.roles = {name: as_run(role, shapes[name]) for name, role in roles(config).items()}
         self.layouts = {name: Layout.of(config, role, shapes[name]) for name, role in self.roles.items()}
         #: The models that have weights of their own.
         self.stored = {name: each for name, each in self.layouts.items() if self.roles[name].held_by == name}

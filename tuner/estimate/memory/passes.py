@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from tuner.estimate.memory.activations import BlockMemory, inputs, logits
+from tuner.estimate.memory.activations import BlockMemory, SurveyedBlockMemory, block_memory, inputs, logits
 from tuner.estimate.memory.layout import FP32, Layout
 from tuner.estimate.memory.micro_batch import MicroBatch
 
@@ -39,10 +39,16 @@ class _Pass:
         self.layers = layout.shape.layers
         self.layer = layout.shape.layer_parameters + layout.adapter_parameters // self.layers
         self.table = layout.shape.embedding_parameters
-        self.block, self.last = BlockMemory(layout, batch), BlockMemory(layout, batch, last=True)
+        self.block, self.last = block_memory(layout, batch), block_memory(layout, batch, last=True)
         self.inputs = inputs(layout, batch)
         self.reshards = layout.fsdp.reshard_after_forward
-        self.root = self.width * self.table * layout.tied
+        self.root = self.width * (self.table * layout.tied + layout.shape.other_parameters)
+
+    def below(self, index: int) -> int:
+        """The parameters of the layers before this one. ``layer`` is those of the largest."""
+        return (
+            sum(self.layout.shape.layer_sizes[:index]) + self.layout.adapter_parameters * index // self.layers
+        )
 
     def buffer(self, parameters: int) -> int:
         """An all-gather's flat output, which is copied into the weights. One shard needs none."""
@@ -86,7 +92,7 @@ class _Forward(_Pass):
             whole = self._held(self.layers) + self.buffer(self.layer) + self.gathering_table()
             yield Moment("gathering the head", self.inputs + self.last.output, whole)
 
-    def _layer(self, index: int, block: BlockMemory, following: int) -> Moment:
+    def _layer(self, index: int, block: BlockMemory | SurveyedBlockMemory, following: int) -> Moment:
         buffers = self.buffer(self.layer) + self.buffer(following) * self.layout.fsdp.forward_prefetch
         whole = self._held(index) + self.width * self.layer + buffers
         if not self.reshards and self.batch.more_follow:  # later micro-batches find every unit whole
@@ -95,7 +101,7 @@ class _Forward(_Pass):
 
     def _held(self, layers: int) -> int:
         """What is still whole once the embedding and this many layers have run."""
-        return self.root if self.reshards else self.width * (self.table + layers * self.layer)
+        return self.root if self.reshards else self.width * (self.table + self.below(layers))
 
 
 class _Update(_Pass):
@@ -149,6 +155,8 @@ class _Update(_Pass):
         is_last = index == self.layers - 1
         block, tied = self.last if is_last else self.block, self.root * self.layout.trains_base
         done = self.head_trained + (self.layers - 1 - index) * self.layer_trained
+        if self.layout.trains_base:  # the layers may differ in size
+            done = self.head + self.below(self.layers) - self.below(index + 1)
         below = self._saved_below(index)
         # A tied table is gathered already, and its gradient from the head waits for the embedding's.
         ahead = self._prefetched(self.layer if index else self.table * (not self.layout.tied))
@@ -165,7 +173,7 @@ class _Update(_Pass):
 
     def _embedding(self) -> Iterator[Moment]:
         layout, table = self.layout, self.width * self.table
-        done = self.head + self.layers * self.layer
+        done = self.head + self.below(self.layers)
         others = self.width * done * self._stays_gathered
         gradients = self._gradients(done) + FP32 * self.layer
         if self.unsynced:  # an earlier micro-batch, which reduces nothing
@@ -188,7 +196,7 @@ class _Update(_Pass):
         if self.reshards:
             return self.root + buffers
         others = self.layers - (index < self.layers) if self._stays_gathered else index
-        return self.width * (self.table + others * self.layer)
+        return self.width * (self.table + self.below(others))
 
     def _prefetched(self, parameters: int) -> int:
         return self.buffer(parameters) * (self.reshards and self.layout.fsdp.backward_prefetch)

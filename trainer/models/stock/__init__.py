@@ -1,0 +1,1 @@
+"""Running transformers' own model of a family that the fast decoder lacks."""
