@@ -16,6 +16,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.config.schema import Config
+from trainer.models.stock.activations import LigerAllocations
 from trainer.parallel.sharding import local
 from trainer.runtime.inputs import Inputs
 from trainer.runtime.rank import Rank
@@ -27,27 +28,7 @@ from tuner.trials.measure import made_up_batch
 from tuner.trials.stress import stress
 
 
-class InPlaceBackward(torch.autograd.Function):
-    """Allocates as Liger's norm and SwiGLU do: one output, and gradients written over what is there."""
-
-    @staticmethod
-    def forward(ctx, first, second):
-        ctx.save_for_backward(first, second)
-        return first.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        first, second = ctx.saved_tensors
-        return (first.detach(), second.detach()) if first.shape == second.shape else (grad, second.clone())
-
-
-class FusedOps:
-    def norm(self, x, weight, eps):
-        return InPlaceBackward.apply(x, weight)
-
-    def swiglu(self, gate, up):
-        return InPlaceBackward.apply(gate, up)
-
+class FusedOps(LigerAllocations):
     def rotate(self, q, k, cos, sin):
         return q, k
 

@@ -44,9 +44,11 @@ class VllmEngine(Engine):
     ) -> None:
         self.ranks = config.actor_rollout_ref.rollout.tensor_model_parallel_size
         self._on_gpu = world.device.type == "cuda"  # the CPU build cannot sleep
+        # vLLM may repack weights, or derive others from them, as for experts and latent attention.
+        self._repacks = not (self._on_gpu and source.shape.fast)
         self._requests = 0
         arguments = _arguments(config, world, dtype, gpu_fraction)
-        steps = config.actor_rollout_ref.rollout.decode_burst
+        steps = 1 if source.shape.lacks("decode_burst") else config.actor_rollout_ref.rollout.decode_burst
         bursts = burst_arguments(steps, vllm.__version__, arguments, source.config)
         self._in_bursts = bool(bursts)
         with tempfile.TemporaryDirectory() as folder, mirrored_peers() if world.emulated else nullcontext():
@@ -68,12 +70,13 @@ class VllmEngine(Engine):
                 importlib.import_module(f"vllm.{module}")
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        if not self._on_gpu:  # there the weights are repacked after loading
+        if self._on_gpu:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(tags=["weights"])
+        if self._repacks:
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
-            return
-        torch.cuda.empty_cache()
-        self.llm.wake_up(tags=["weights"])
-        self.llm.apply_model(lambda model: _load_all(model, weights))
+        else:
+            self.llm.apply_model(lambda model: _load_all(model, weights))
 
     def generate(
         self,

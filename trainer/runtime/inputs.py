@@ -8,7 +8,6 @@ from transformers import PreTrainedTokenizerBase
 
 from trainer.config.rehearsal import Rehearsal
 from trainer.config.roles import roles
-from trainer.config.rules import shape_problems
 from trainer.config.schema import Config
 from trainer.data.prompts import PromptSets, load_prompts
 from trainer.data.tokenizer import load_tokenizer, local_tokenizer
@@ -17,7 +16,7 @@ from trainer.models.lora import read_saved
 from trainer.models.source import ModelSource
 from trainer.models.vocabulary import check_critic_vocabulary
 from trainer.pretrained.adapter import adapter_of
-from trainer.pretrained.checks import adapter_problems, position_problems
+from trainer.pretrained.checks import check_shapes
 from trainer.pretrained.downloads import download_models
 from trainer.rollout.settings import require_engine
 from trainer.runtime.preflight import (
@@ -56,16 +55,13 @@ class Inputs:
                 role.model, random_weights=rehearsal.random_weights
             )
         shapes = {name: source.shape for name, source in sources.items()}
-        found = [*shape_problems(config, shapes), *position_problems(config)]
-        found += adapter_problems(config, shapes)
+        check_shapes(config, shapes)
         actor = sources["actor"]
         if actor.shape.tied and actor.files and actor.files.has_own_head():
-            found.append(
+            raise InputError(
                 f"The model {actor.files.path} stores an lm_head that differs from its embedding, but its "
                 "config ties them. Set +actor_rollout_ref.model.override_config.tie_word_embeddings=false."
             )
-        if found:
-            raise InputError("\n".join(found))
         _check_saved_adapters(config, shapes)
         prompts = load_prompts(config, rehearsal)
         check_scorable(config, rehearsal, prompts)

@@ -77,9 +77,8 @@ class Rank:
         actor.weights.wait()
         if actor.offloads_weights:  # not before the engine reads, since waking it waits for every copy
             actor.weights.write_back()
-        yield from merged(
-            whole_tensors(actor.model, self.world, self.dtype, megabytes << 20), actor.low_ranks
-        )
+        whole = whole_tensors(actor.model, self.world, self.dtype, megabytes << 20)
+        yield from actor.source.to_stored(actor.model, merged(whole, actor.low_ranks))
 
     @property
     def steps_per_epoch(self) -> int:

@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from pkgutil import resolve_name
 from typing import Self
 
 import torch
@@ -16,6 +15,7 @@ from trainer.batching.packing import Pack
 from trainer.config.roles import Batching, RoleConfig
 from trainer.models import lora
 from trainer.models.attention import attend
+from trainer.models.building import build_model
 from trainer.models.decoder import Execution, Recompute
 from trainer.models.ops import LigerOps, PlainOps, has_fast_kernels
 from trainer.models.source import ModelSource
@@ -25,8 +25,9 @@ from trainer.parallel.sharding import adds_up_on_gpu, local, shard, shard_count
 from trainer.parallel.ulysses import Ulysses
 from trainer.parallel.world import World
 from trainer.pretrained.adapter import adapter_of
+from trainer.pretrained.fast_paths import as_run
 from trainer.runtime.offload import HostOffload
-from trainer.specs.families import FAMILIES, HeadKind
+from trainer.specs.families import HeadKind
 
 HEADS: dict[str, HeadKind] = {
     "actor": "language",
@@ -49,13 +50,12 @@ class Role:
         heartbeat: Callable[[], None] = lambda: None,
     ) -> None:
         self.source, self.world, self.heartbeat = source, world, heartbeat
-        family, head = FAMILIES[source.shape.family], HEADS[config.name]
-        with torch.device("meta"):
-            self.model: nn.Module = resolve_name(family.builder)(source, head)
+        head = HEADS[config.name]
+        self.model: nn.Module = build_model(source, head)
         self.adapter = adapter_of(config.model, source.shape)
         self._freeze(config, dtype)
         self.low_ranks = lora.attach(self.model, self.adapter) if self.adapter else {}
-        self.units = shard(self.model, family.units(source.shape, head), config.fsdp, world, dtype)
+        self.units = shard(self.model, source.shape.units(head), config.fsdp, world, dtype)
         self.model.to_empty(device="cpu" if config.fsdp.offload_policy else world.device)
         fill(
             self.model,
@@ -68,6 +68,7 @@ class Role:
         )
         if self.adapter:
             lora.start(self.low_ranks, lora.read_saved(self.adapter), seed)
+        source.fill_buffers(self.model, dtype, world.device)
         self._rotary = source.rotary(world.device)
 
         replicas = world.size // shard_count(config.fsdp, world)
@@ -101,7 +102,7 @@ class Role:
 
     def configure(self, config: RoleConfig) -> None:
         """Apply new speed settings that need no resharding."""
-        self.config = config
+        self.config = config = as_run(config, self.source.shape)
         model, device = config.model, self.world.device
         self._execution = Execution(
             ops=LigerOps() if model.use_liger and has_fast_kernels(device, "liger_kernel") else PlainOps(),

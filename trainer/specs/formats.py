@@ -6,6 +6,7 @@ These names are written out, and not taken from a class, so that changing a clas
 from typing import Any
 
 from trainer.specs.families import Shape
+from trainer.specs.presets import preset_surveys
 
 #: For each feature that came after format 1, its key and the value that means off. A stored identity without
 #: the key was written before the feature existed, so it is compared as having that value.
@@ -25,8 +26,9 @@ FEATURES_OFF: dict[str, Any] = {
 
 
 def stored_shape(shape: Shape) -> dict[str, bool | int]:
-    """A model's shape under the names of format 1."""
-    return {
+    """A model's shape under the names of format 1. Those do not say enough of other models than Llama's."""
+    others = {} if shape.fast else {"parameters": shape.parameters()}
+    return others | {
         "hidden": shape.hidden,
         "intermediate": shape.intermediate,
         "layers": shape.layers,
@@ -40,3 +42,10 @@ def stored_shape(shape: Shape) -> dict[str, bool | int]:
         "mlp_bias": shape.mlp_bias,
         "qk_norm": shape.qk_norm,
     }
+
+
+def restored_shape(stored: dict[str, Any]) -> Shape | None:
+    """A shape with the stored sizes. None for a model that only its config and a survey describe."""
+    if "parameters" not in stored:
+        return Shape("llama", **stored)
+    return next((shape for shape in preset_surveys().values() if stored_shape(shape) == stored), None)

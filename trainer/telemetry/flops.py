@@ -39,9 +39,8 @@ def peak_flops(device_name: str) -> float | None:
 
 def forward_flops(shape: Shape, sequence_lengths: Sequence[int], language_head: bool = True) -> int:
     """One forward pass: two operations for each weight and token, and causal attention."""
-    weights = shape.layers * shape.layer_parameters + language_head * shape.embedding_parameters
-    attention = shape.layers * shape.heads * shape.head_dim
-    return sum(2 * weights * length + 2 * attention * length**2 for length in sequence_lengths)
+    per_token = shape.flops_per_token(language_head)
+    return round(sum(per_token * length + shape.attention_flops(length) for length in sequence_lengths))
 
 
 def mfu(

@@ -20,6 +20,7 @@ from trainer.config.sources import split_arguments
 from trainer.errors import InputError
 from trainer.rollout.settings import engine_is_installed, require_engine
 from trainer.specs.engines import FALLBACK_ENGINE
+from trainer.specs.presets import presets
 from tuner.estimate.time.rates import LINK_SPEEDS, Links
 from tuner.hardware import count_gpus
 from tuner.launch.node_check import check_node
@@ -45,7 +46,12 @@ JobArgs = Annotated[
     ),
 ]
 ModelOption = Annotated[
-    str | None, typer.Option("--model", metavar="PRESET|HUB_ID|FOLDER", help="The model to train.")
+    str | None,
+    typer.Option(
+        "--model",
+        metavar="PRESET|HUB_ID|FOLDER",
+        help=f"The model to train. Presets: {', '.join(presets())}.",
+    ),
 ]
 GpusOption = Annotated[
     int | None,

@@ -15,6 +15,7 @@ from trainer.config.roles import phases
 from trainer.config.rules import problems, shape_problems
 from trainer.errors import InputError
 from trainer.specs.families import Shape
+from trainer.specs.formats import restored_shape
 from trainer.specs.phases import Phase, RoleName
 from tuner.estimate.memory.model import MemoryModel
 from tuner.estimate.time.model import TimeModel
@@ -41,7 +42,8 @@ def load_lengths(folder: Path, study: StudyRecord) -> Lengths | None:
 
 def _shapes(study: StudyRecord) -> dict[RoleName, Shape]:
     stored: dict[Any, Any] = study.inputs.shapes
-    return {role: Shape("llama", **sizes) for role, sizes in stored.items()}
+    shapes = {role: shape for role, sizes in stored.items() if (shape := restored_shape(sizes))}
+    return shapes if len(shapes) == len(stored) else {}
 
 
 class Forecast:

@@ -32,6 +32,8 @@ class Ranges:
             return f"the job has no {knob.role.replace('_', ' ')}"
         if knob.kind in STORAGE_KEYS and self.roles[knob.role].held_by != knob.role:
             return "under LoRA the reference model uses the actor's weights"
+        if reason := self.shapes[knob.role].lacks(knob.key.rpartition(".")[2]):
+            return reason
         if knob.phases and knob.owner not in phases(self.job):
             return f"the job's step has no {knob.owner} phase"
         if self.job.trainer.device == "cpu" and {Requires.GPU, Requires.PREALLOCATING_ENGINE} & {

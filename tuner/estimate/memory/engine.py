@@ -142,7 +142,9 @@ def _gathering(actor: Layout, limit: int) -> float:
             peak, taken = max(peak, buffers + taken), whole
         else:
             peak, taken = max(peak, buffers + max(map(sum, pairwise([taken, *bucket])))), bucket[-1]
-    return peak
+    # Stacked experts are copied apart, into the layout of the model's files.
+    stacks = [math.prod(size) for _, size in actor.shape.tensors() if len(size) > 2]
+    return peak + actor.width * max(stacks, default=0)
 
 
 def _buckets(actor: Layout, limit: int) -> Iterator[list[int]]:

@@ -3,8 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
+from functools import lru_cache
 
-from tuner.estimate.memory.activations import BlockMemory
+from trainer.specs.families import Dimensions, Shape
+from tuner.estimate.memory.activations import block_memory
 from tuner.estimate.memory.layout import FP32, Layout
 from tuner.estimate.memory.micro_batch import MicroBatch
 
@@ -29,7 +31,7 @@ def pinned_pool(updates: Iterable[tuple[Layout, MicroBatch]]) -> int:
         elif layout.fsdp.offload_policy:
             blocks = _pinned_shards(layout, FP32)
         if layout.offloads_activations:
-            block = BlockMemory(layout, batch)
+            block = block_memory(layout, batch)
             for index in range(layout.shape.layers - 1):
                 blocks.update(map(_rounded, block.saved(index)))
         pool |= blocks
@@ -38,13 +40,17 @@ def pinned_pool(updates: Iterable[tuple[Layout, MicroBatch]]) -> int:
 
 def _pinned_shards(layout: Layout, width: int) -> Counter[int]:
     """The blocks that hold a shard of each matrix. Vectors are too small to count."""
-    shape = layout.shape
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    matrices = [(queries, 2), (keys, 2), (shape.intermediate, 3)]
     blocks: Counter[int] = Counter()
-    for rows, count in [*((r, c * shape.layers) for r, c in matrices), (shape.vocab, 1 + layout.own_head)]:
-        blocks[_rounded(width * math.ceil(rows / layout.shards) * shape.hidden)] += count
+    for (rows, *others), count in _matrices(layout.shape).items():
+        blocks[_rounded(width * math.ceil(rows / layout.shards) * math.prod(others))] += count
+    if not layout.head_chunk and not layout.shape.tied:  # a scalar head takes the second table's place
+        blocks[_rounded(width * math.ceil(layout.shape.vocab / layout.shards) * layout.shape.hidden)] -= 1
     return blocks
+
+
+@lru_cache(maxsize=64)
+def _matrices(shape: Shape) -> Counter[Dimensions]:
+    return Counter(size for _, size in shape.tensors() if len(size) > 1)
 
 
 def _rounded(size: int) -> int:

@@ -8,6 +8,7 @@ from trainer.config.roles import batching, engine_ranks, estimator_spec, phases,
 from trainer.config.rules import longest_sequence
 from trainer.config.schema import Config
 from trainer.parallel.traffic import Collective, Traffic
+from trainer.pretrained.fast_paths import as_run
 from trainer.specs.families import Shape
 from trainer.specs.phases import PHASE_ROLE, Phase, RoleName
 from tuner.estimate.memory.engine import EngineMemory
@@ -77,7 +78,7 @@ class TimeModel:
 
     def pass_work(self, config: Config, phase: str) -> PassWork:
         """The counts of a phase that runs a model over the batch."""
-        role = roles(config)[PHASE_ROLE[phase]]
+        role = as_run(roles(config)[PHASE_ROLE[phase]], self.shapes[PHASE_ROLE[phase]])
         shape = self.shapes[role.name]
         size = self._counter.size(config, phase, role, shape)
         if phase == Phase.REWARD and "greedy_rollout" in estimator_spec(config).needs:
