@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from trainer.specs.phases import BATCHING_KEYS
 from tuner.control import acts_on
-from tuner.records import ChangeReason, ConfirmationRecord, Knobs, Measured, StudyRecord, TrialRecord, Value
+from tuner.records import ConfirmationRecord, Knobs, Measured, StudyRecord, TrialRecord, Value
 from tuner.report.failures import FAILED, late_failures
 from tuner.space.knobs import KNOBS
 
@@ -123,11 +123,9 @@ def _fixes(study: StudyRecord, knobs: Knobs) -> set[str]:
 def groups(study: StudyRecord, comparison: Comparison) -> list[Group]:
     """Group the changed knobs. Those that let the job fit come first, and the rest by time saved."""
     changes, reference = _changes(study, comparison), reference_trial(study, comparison)
+    required = _required(study, reference)
     for change in changes:
-        if predicted := predicted_reasons(study, change):
-            change.required = _baseline_failed(study) and any(reason.required for reason in predicted)
-        elif reference:
-            change.required = bool(_fixes(study, reference.knobs) & change.settings.keys())
+        change.required = bool(required & change.settings.keys())
     found, before, after = _grouped(changes), comparison.before, comparison.after
     if after and reference and not before and not (study.result and study.result.machine_drift):
         before, after = _measured(reference), _measured(study.trials[after.trial])
@@ -136,10 +134,12 @@ def groups(study: StudyRecord, comparison: Comparison) -> list[Group]:
     return sorted(found, key=lambda group: (not any(c.required for c in group.changes), -(group.saved or 0)))
 
 
-def predicted_reasons(study: StudyRecord, change: Change) -> list[ChangeReason]:
-    """What the search's models predict of undoing each key of a change. Older studies do not record it."""
+def _required(study: StudyRecord, reference: TrialRecord | None) -> set[str]:
+    """The changed keys that let the job fit: by the search's models, or else by the reference trial."""
+    if reference is None:
+        return set()
     reasons = study.result.reasons if study.result else {}
-    return [reasons[key] for key in change.settings if key in reasons]
+    return {key for key, reason in reasons.items() if reason.required} or _fixes(study, reference.knobs)
 
 
 def _changed(study: StudyRecord, knobs: Knobs) -> Knobs:

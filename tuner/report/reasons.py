@@ -1,7 +1,7 @@
 """Why each change is there, where the seconds that its row saves do not say so."""
 
 from tuner.records import Measured, StudyRecord
-from tuner.report.comparison import Change, Comparison, Group, memory_effect, predicted_reasons
+from tuner.report.comparison import Change, Comparison, Group, memory_effect
 from tuner.report.words import number
 
 #: A smaller fall in a phase's required memory is no reason for a change.
@@ -33,7 +33,8 @@ def reason(study: StudyRecord, comparison: Comparison, group: Group, change: Cha
 
 def _estimate(study: StudyRecord, change: Change) -> str:
     """What the search's models say that a change does by itself."""
-    predicted = predicted_reasons(study, change)
+    reasons = study.result.reasons if study.result else {}
+    predicted = [reasons[key] for key in change.settings if key in reasons]
     if (saved := max((reason.saved_seconds or 0.0 for reason in predicted), default=0.0)) > 0:
         return f"By itself it saves an estimated {number(saved, 's')}."
     if any(reason.required for reason in predicted):

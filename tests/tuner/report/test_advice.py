@@ -78,6 +78,8 @@ def test_an_oom_is_told_in_the_studys_terms_and_the_raw_message_is_kept():
 def test_a_limit_that_was_lowered_again_after_the_first_fit_is_still_required():
     study = load_study(PUBLISHED / "ppo-7b-40g")
     assert required(study) == set(study.result.changed) >= {made.TOKENS}
+    study.result.reasons = {key: ChangeReason(required=False) for key in study.result.changed}
+    assert required(study) == set(study.result.changed)  # where the models miss the failure, trials decide
     assert "against trial" not in render(study)
     assert required(load_study(PUBLISHED / "ppo-7b")) == set()
 

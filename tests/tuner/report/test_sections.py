@@ -147,3 +147,11 @@ def test_optunas_view_names_the_sampler_its_end_and_the_knobs_that_mattered():
     assert "with the phase sampler, and stopped because it reached --budget" in plain(html)
     assert re.findall('title="(.*?)"', html) == [made.ENGINE, made.SHARE]
     assert "71%" in html
+
+
+def test_a_model_that_the_study_cannot_describe_gets_only_what_was_measured():
+    study, lengths = study_of(f"{LONG} rollout.gpu_memory_utilization=0.25")
+    study.inputs.shapes["actor"]["parameters"] = 123
+    text = plain(section(render(study, lengths), "next"))
+    assert "It is limited by the KV cache" in text and "Train without the KL term" in text
+    assert "peak rates" not in text and "Double the batch" not in text
