@@ -55,6 +55,42 @@ def watch_vllm(engine, rollout):
     return {"crowded": crowded, "tokens_for_four_equal_prompts_of_100": computed}
 
 
+def watch_children(rank):
+    """Look at an engine's own processes, and send them the signal that asks a whole job to stop."""
+    children = [psutil.Process(pid) for pid in rank.engine.processes]
+    family = psutil.Process().children(recursive=True)
+    sockets = [each for process in family for each in process.net_connections()]
+    rank.meter.sampler.reset()
+    rank.meter.sampler.poll()
+    seen = {
+        "children": {process.pid: process.create_time() for process in family},
+        "listening": {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN},
+        "resident": [process.memory_info().rss for process in (psutil.Process(), *children)],
+        "measured_resident": rank.meter.sampler.host_peak,
+    }
+    for child in children:
+        child.terminate()
+    return seen
+
+
+def exhaust_sglang(engine):
+    """Have the scheduler allocate more than any machine has, and return what the rank makes of it."""
+    import torch
+
+    from trainer.errors import RunError
+    from trainer.rollout.sglang_weights import WeightPiece
+    from trainer.telemetry.events import failure_kind
+
+    def weights():
+        engine._hand_over([WeightPiece("model.norm.weight", (1 << 50,), torch.uint8, 0, 1)])
+        yield from ()
+
+    try:
+        engine.load(weights())
+    except RunError as error:
+        return failure_kind(error), str(error)
+
+
 def main(events):
     import numpy as np
     import torch
@@ -109,7 +145,11 @@ def main(events):
 
     first_weights = [(name, tensor.clone()) for name, tensor in rank.actor_weights()]
     engine.load(rank.actor_weights())
+    engine.recorder.restart()
     responses = generate()
+    seen["activity"] = engine.recorder.take()
+    if engine.processes:
+        seen |= watch_children(rank)
     seen["wanted"], seen["lengths"] = wanted, [len(each.tokens) for each in responses]
     seen["sampled"] = [each.tokens.tolist() for each in responses]
     seen["other_seed"] = [each.tokens.tolist() for each in generate(seed=100)]
@@ -160,6 +200,8 @@ def main(events):
             "max_num_batched_tokens": built.scheduler_config.max_num_batched_tokens,
             "gpu_memory_utilization": built.cache_config.gpu_memory_utilization,
         }
+    if rollout.name == "sglang" and world.size == 1:  # a pair's engine is left running, to end with its rank
+        seen["exhausted"] = exhaust_sglang(engine)
     if world.rank == 0:
         torch.save(seen, sys.argv[2])
     world.barrier()

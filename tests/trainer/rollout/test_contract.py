@@ -5,10 +5,11 @@ import subprocess
 from dataclasses import replace
 from functools import cache
 
+import psutil
 import pytest
 import torch
 
-from tests.support.engines import Setup, case, exclusive, interpreter
+from tests.support.engines import case, exclusive, interpreter
 from tests.support.models import make_model, make_parquet
 from tests.support.processes import ROOT, wait_until
 from trainer.config.load import load_job
@@ -70,6 +71,7 @@ def run_probe(setup, folder):
                 "VLLM_CPU_KVCACHE_SPACE": 1,
                 "VLLM_CPU_OMP_THREADS_BIND": "nobind",
                 "OMP_NUM_THREADS": 1,
+                "PYTHONDONTWRITEBYTECODE": "",  # SGLang's processes would each compile all of it
             }
             command = [python, "-m", "tests.support.engine_probe", folder / "job.json", folder / "seen.pt"]
             environment = os.environ | {name: str(value) for name, value in variables.items()}
@@ -180,10 +182,38 @@ def test_a_group_s_prompt_is_prefilled_once(probe, setup):
     assert 100 <= probe(setup)["tokens_for_four_equal_prompts_of_100"] <= 100 + 3 * 4
 
 
-@pytest.mark.gpu
-def test_sleep_gives_vllm_s_share_of_the_gpu_back(probe):
+@pytest.mark.parametrize("setup", [*SGLANG, case("sglang", "cpu", 2)])
+def test_sglang_s_processes_are_measured_listen_on_loopback_and_end_with_the_rank(probe, setup):
+    seen = probe(setup)
+    assert len(seen["resident"]) == 3  # the rank, its scheduler and the server
+    assert seen["measured_resident"] == pytest.approx(sum(seen["resident"]), rel=0.05)
+    assert seen["listening"] == {"127.0.0.1"}
+
+    def running():
+        alive = psutil.process_iter(["pid", "create_time", "status"])
+        ours = [each.info for each in alive if seen["children"].get(each.pid) == each.info["create_time"]]
+        return [each for each in ours if each["status"] != psutil.STATUS_ZOMBIE]
+
+    wait_until(lambda: not running(), 30)
+
+
+@pytest.mark.parametrize("setup", SGLANG)
+def test_an_allocation_that_fails_in_sglang_s_scheduler_is_the_rank_s_oom(probe, setup):
+    kind, message = probe(setup)["exhausted"]
+    assert kind == ("oom" if setup.device == "cuda" else "host_oom"), message
+
+
+@pytest.mark.parametrize("setup", SGLANG)
+def test_sglang_reports_its_cache_and_keeps_to_max_num_seqs(probe, setup):
+    activity = probe(setup)["activity"]
+    assert 0 < activity.peak_cached_tokens <= activity.cache_tokens
+    assert 0 < max(sample.running for sample in activity.samples) <= LIMITS["max_num_seqs"]
+
+
+@pytest.mark.parametrize("setup", [case("vllm", "cuda"), case("sglang", "cuda")])
+def test_sleep_gives_the_engine_s_share_of_the_gpu_back(probe, setup):
     share = LIMITS["gpu_memory_utilization"] * torch.cuda.get_device_properties(0).total_memory / 2**30
-    assert 0.6 * share < probe(Setup("vllm", "cuda"))["freed_gib"] < 1.1 * share
+    assert 0.6 * share < probe(setup)["freed_gib"] < 1.1 * share
 
 
 @pytest.mark.parametrize("setup", [case("vllm", "cpu", 2, 8), case("vllm", "cuda", 2)])
