@@ -30,7 +30,7 @@ from trainer.rollout import sglang_server
 from trainer.rollout.engine import Engine, GenerationRequest, Response
 from trainer.rollout.sglang_arguments import context_length, environment, sampling_arguments, server_arguments
 from trainer.rollout.sglang_folder import EngineFolder, SchedulerState
-from trainer.rollout.sglang_weights import send_weights
+from trainer.rollout.sglang_weights import open_buffer, send_weights
 
 
 class SglangEngine(Engine):
@@ -42,7 +42,7 @@ class SglangEngine(Engine):
         self.ranks = config.actor_rollout_ref.rollout.tensor_model_parallel_size
         if self.ranks > 1 and world.emulated:
             raise InputError(f"--emulate needs {ROLLOUT}.tensor_model_parallel_size=1.")
-        self._on_gpu, self._is_first = world.device.type == "cuda", world.rank % self.ranks == 0
+        self._device, self._is_first = world.device, world.rank % self.ranks == 0
         self._heartbeat: Callable[[], None] = lambda: None
         self._buffer: Tensor | None = None
         arguments = server_arguments(config, world, dtype, gpu_fraction)
@@ -51,7 +51,7 @@ class SglangEngine(Engine):
             world.barrier()
             if self._is_first:
                 _save_model_config(source, self._folder.path)
-                self._process = _start_server(self._folder, self.ranks)
+                self._process = _start_server(self._folder, world.device, self.ranks)
             self._server = listener.accept()
             with self._watching():
                 started = self._call("start", arguments)
@@ -67,12 +67,11 @@ class SglangEngine(Engine):
         self.sleep()
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        if self._on_gpu:
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
         with self._watching():
             self._ask("load")
             if self._buffer is None:
-                self._buffer = self._receive(self._scheduler)
+                self._buffer = open_buffer(self._receive(self._scheduler), self._device)
         send_weights(weights, self._buffer, self._hand_over)
         with self._watching():
             self._receive(self._server)
@@ -84,8 +83,7 @@ class SglangEngine(Engine):
         settings: Rollout,
         heartbeat: Callable[[], None],
     ) -> list[Response]:
-        if self._on_gpu:
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
         if not requests:
             return []
         prompts = [request.prompt for request in requests]
@@ -151,13 +149,13 @@ def _save_model_config(source: ModelSource, folder: Path) -> None:
     config.save_pretrained(folder)
 
 
-def _start_server(folder: EngineFolder, ranks: int) -> "subprocess.Popen[bytes]":
+def _start_server(folder: EngineFolder, device: torch.device, ranks: int) -> "subprocess.Popen[bytes]":
     """Start the server with its connections open, so that the ranks notice even its earliest failure."""
     connections = [Client(folder.address(rank)) for rank in range(ranks)]
     descriptors = [connection.fileno() for connection in connections]
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", sglang_server.__name__, folder.path, *map(str, descriptors)],
-        env=environment(folder) | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=environment(folder, device, ranks) | {"PYTHONPATH": os.pathsep.join(sys.path)},
         pass_fds=descriptors,
         stdin=subprocess.PIPE,  # its end tells the server that this rank has ended
         stdout=sys.__stderr__,

@@ -46,6 +46,7 @@ def server_arguments(config: Config, world: World, dtype: torch.dtype, gpu_fract
         "sampling_defaults": "openai",  # the job's sampling settings, not the model's
         "random_seed": rollout.seed % 2**32,
         "log_level": "error",
+        "nccl_port": 0,  # unused beside a file store, but SGLang would look for a free one on every interface
         "tp_size": rollout.tensor_model_parallel_size,
         "context_length": context_length(config),
         "max_running_requests": rollout.max_num_seqs,
@@ -80,7 +81,6 @@ def _on_gpu(config: Config, world: World, gpu_fraction: float) -> dict[str, Any]
     group = world.neighbours(rollout.tensor_model_parallel_size)
     free = min(world.exchange(dict.fromkeys(group, free)).values())
     return {
-        "base_gpu_id": world.device.index,
         "mem_fraction_static": static_fraction(rollout.gpu_memory_utilization, gpu_fraction * total, free),
         "enable_memory_saver": True,
         "cuda_graph_max_bs_decode": rollout.max_num_seqs,
@@ -101,16 +101,30 @@ def _on_cpu(config: Config) -> dict[str, Any]:
     }
 
 
-def environment(folder: EngineFolder) -> dict[str, str]:
+def environment(folder: EngineFolder, device: torch.device, ranks: int) -> dict[str, str]:
     """The variables of SGLang's processes. An engine stays within a node, so they listen only on loopback."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
-    return inherited | {
+    defaults = {"PYTHONWARNINGS": "ignore::UserWarning"}  # each process would list the kernels that it lacks
+    if device.type == "cpu":  # SGLang would want a NUMA node for each scheduler
+        cores = ",".join(map(str, os.sched_getaffinity(0)))
+        defaults |= {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * ranks)}
+    fixed = {
+        "CUDA_VISIBLE_DEVICES": _gpus_from(device, ranks),  # so that no stray context lands on another GPU
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder.path}/store",  # not a TCP store
         "SGLANG_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # for the reserved tokens, which are never used
     }
+    return defaults | inherited | fixed
+
+
+def _gpus_from(device: torch.device, count: int) -> str:
+    """This GPU and those that follow it, as ``CUDA_VISIBLE_DEVICES`` names them."""
+    if device.type != "cuda":
+        return ""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(torch.cuda.device_count())))
+    return ",".join(visible.split(",")[device.index : device.index + count])
 
 
 def sampling_arguments(request: GenerationRequest, sampling: Sampling) -> dict[str, Any]:

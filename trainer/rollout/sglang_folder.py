@@ -1,5 +1,6 @@
 """What the ranks and SGLang's processes share: a private folder, and the messages on its sockets."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -42,9 +43,10 @@ class EngineFolder:
         try:
             yield
         except Exception as error:
-            record = self.path / "failure"
-            with suppress(OSError), record.open("x", errors="replace") as file:
-                file.write(f"{type(error).__name__}: {error}")
+            draft = self.path / f"failure-{os.getpid()}"
+            with suppress(OSError), draft.open("x", errors="replace") as file:
+                print(f"{type(error).__name__}: {error}", end="", file=file, flush=True)
+                (self.path / "failure").hardlink_to(draft)  # whole, and only if it is the first
             raise
 
     def failure(self) -> InputError | RunError:

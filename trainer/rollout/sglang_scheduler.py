@@ -12,7 +12,7 @@ import torch
 from sglang.srt.managers import scheduler as schedulers
 
 from trainer.rollout.sglang_folder import EngineFolder, SchedulerState
-from trainer.rollout.sglang_weights import BUFFER_BYTES, load_all, receive_weights
+from trainer.rollout.sglang_weights import BUFFER_BYTES, load_all, receive_weights, share_buffer
 
 _REPORT_SECONDS = 0.02
 
@@ -59,7 +59,7 @@ class ConnectedScheduler(schedulers.Scheduler):  # type: ignore[misc]
                 current_process().authkey = self._trainer.recv_bytes()
                 device = next(model.parameters()).device
                 self._weights_buffer = torch.empty(BUFFER_BYTES, dtype=torch.uint8, device=device)
-                self._trainer.send(self._weights_buffer)
+                self._trainer.send(share_buffer(self._weights_buffer))
             load_all(model, receive_weights(self._trainer, self._weights_buffer))
         torch.cuda.empty_cache()
 

@@ -33,8 +33,6 @@ class SglangServer:
         self._awake = {_WEIGHTS, _CACHE}
 
     def start(self, arguments: dict[str, Any]) -> StartedServer:
-        if arguments["device"] == "cpu":
-            os.environ["SGLANG_USE_CPU_ENGINE"] = "1"  # read at import
         from sglang.srt.entrypoints.engine import Engine
         from sglang.srt.server_args import ServerArgs
 

@@ -4,14 +4,15 @@ The receiver owns the buffer, because the trainer's expandable segments cannot b
 trace the other process. Only names and sizes travel on the connection.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.multiprocessing  # makes a connection send a tensor as a handle to its memory
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import reduce_tensor
 
 from trainer.errors import RunError
 
@@ -26,6 +27,23 @@ class WeightPiece(NamedTuple):
     dtype: torch.dtype
     start: int
     size: int
+
+
+BufferHandle = tuple[Callable[..., Tensor], tuple[Any, ...]]
+
+
+def share_buffer(buffer: Tensor) -> BufferHandle:
+    """What another process needs to map the buffer. Send it on a connection."""
+    return reduce_tensor(buffer)
+
+
+def open_buffer(handle: BufferHandle, device: torch.device) -> Tensor:
+    """Map the buffer. Its GPU has another index here, because the other process sees fewer GPUs."""
+    rebuild, values = handle
+    arguments = inspect.signature(rebuild).bind(*values).arguments
+    if device.type == "cuda":
+        arguments["storage_device"] = device.index
+    return rebuild(**arguments)
 
 
 def send_weights(
