@@ -1,17 +1,14 @@
-# Only knobs that verl has, so that `tuner export --format verl` leaves nothing out.
+# Tunes for verl 0.9.1: its knobs alone, without this trainer's fast paths, and within the memory that verl needs.
+tune_for: verl
 knobs:
-  # Each pass: a token limit or a micro-batch size. verl has one switch for both of the critic's passes.
-  actor_rollout_ref.actor.use_dynamic_bsz: auto
+  # Each pass's token limit. verl ties the passes' switches together, and has one limit for the critic.
+  actor_rollout_ref.actor.use_dynamic_bsz: true
   actor_rollout_ref.actor.ppo_max_token_len_per_gpu: auto
-  actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu: auto
-  actor_rollout_ref.rollout.log_prob_use_dynamic_bsz: auto
+  actor_rollout_ref.rollout.log_prob_use_dynamic_bsz: true
   actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu: auto
-  actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu: auto
-  actor_rollout_ref.ref.log_prob_use_dynamic_bsz: auto
+  actor_rollout_ref.ref.log_prob_use_dynamic_bsz: true
   actor_rollout_ref.ref.log_prob_max_token_len_per_gpu: auto
-  actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu: auto
   critic.ppo_max_token_len_per_gpu: auto
-  critic.forward_max_token_len_per_gpu: auto
   # Activations
   actor_rollout_ref.model.use_remove_padding: auto
   actor_rollout_ref.model.enable_gradient_checkpointing: auto
@@ -23,7 +20,6 @@ knobs:
   actor_rollout_ref.actor.fsdp_config.param_offload: auto
   actor_rollout_ref.actor.fsdp_config.optimizer_offload: auto
   actor_rollout_ref.actor.fsdp_config.offload_policy: auto
-  actor_rollout_ref.ref.fsdp_config.param_offload: auto
   critic.fsdp.param_offload: auto
   critic.fsdp.optimizer_offload: auto
   critic.fsdp.offload_policy: auto

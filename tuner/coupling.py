@@ -1,19 +1,19 @@
-"""For an export to verl, undo the tuned settings that only pay off together with a feature that verl lacks.
+"""For an export to verl, adjust the tuned settings that depend on a feature that verl lacks.
 
-Within a pass, the search trades memory between the micro-batch and the other knobs. Where verl has only one
-side of such a trade, the other side goes back to the job's value, unless that is not known to fit.
+Within a pass, the search trades memory between the micro-batch and the other knobs. What it gave up for a
+knob that verl lacks goes back to the job's value. Then whatever would not fit in verl is lowered.
 """
 
-import math
 from collections.abc import Iterator
 
-from trainer.config.keys import MODEL
-from trainer.config.roles import phases, roles
+from trainer.config.roles import phases
 from trainer.config.schema import Config
 from trainer.config.verl.differences import micro_batch_tokens, why_left_out
 from trainer.config.verl.export import assignments
+from trainer.errors import InputError
 from trainer.specs.phases import BATCHING_KEYS, PHASE_ROLE, UPDATES, Phase
-from tuner.estimate.memory.micro_batch import fullest
+from tuner.estimate.advice import cheapest_fix
+from tuner.estimate.memory.verl import VerlMemoryModel, with_all_passes
 from tuner.space.declaration import LESS, MORE, Knob
 from tuner.space.knobs import KEYS, KNOBS
 
@@ -25,10 +25,32 @@ def undo_coupled(job: Config, tuned: Config, *, job_fits: bool) -> tuple[Config,
     notes = []
     for phase in phases(tuned):
         if phase in (Phase.OLD_LOG_PROB, Phase.REF, *UPDATES):  # the passes whose batching verl reads
-            tuned, first = _undo_savings(job, tuned, phase, job_fits)
-            tuned, second = _undo_growth(job, tuned, phase)
-            notes += [*first, *second]
+            tuned, undone = _undo_savings(job, tuned, phase, job_fits)
+            notes += undone
     return tuned, notes
+
+
+def lower_to_fit(config: Config, model: VerlMemoryModel, usable_gib: float) -> tuple[Config, list[str]]:
+    """The config with the cheapest savings that make it fit in verl, and a note that says what they are."""
+    config_in_verl = with_all_passes(config)
+    changes = cheapest_fix(model, config_in_verl, usable_gib)
+    if changes == {}:
+        return config, []
+    needs = {name: phase.need_gib for name, phase in model.phases(config).items()}
+    over = ", ".join(f"{gib:.1f} GiB in {name}" for name, gib in needs.items() if gib > usable_gib)
+    cause = f"verl would need an estimated {over}, of {usable_gib:.1f} usable." if over else ""
+    cause = " ".join(filter(None, (cause, model.engine_problem(config))))
+    if changes is None:
+        raise InputError(f"No setting makes this job fit in verl 0.9.1 on these GPUs. {cause}")
+    steps = ", ".join(f"{key} from {config_in_verl.value(key)} to {value}" for key, value in changes.items())
+    # The switches come along, since a limit or a size may be one that only verl's form of the job reads.
+    batching = {
+        key: config_in_verl.value(key)
+        for keys in BATCHING_KEYS.values()
+        if changes.keys() & keys
+        for key in keys
+    }
+    return config.with_values(batching | changes), [f"Changed to fit: {steps}. Otherwise {cause}"]
 
 
 def _undo_savings(job: Config, tuned: Config, phase: str, job_fits: bool) -> tuple[Config, list[str]]:
@@ -48,20 +70,6 @@ def _undo_savings(job: Config, tuned: Config, phase: str, job_fits: bool) -> tup
     return restored, [f"Undone: {trade}. Back to the job's {_values(job, keys)}."]
 
 
-def _undo_growth(job: Config, tuned: Config, phase: str) -> tuple[Config, list[str]]:
-    """Take back a larger micro-batch that fitted with a saving that verl lacks."""
-    savings = " and ".join(_savings_that_verl_lacks(tuned, phase))
-    if not savings or micro_batch_tokens(tuned, phase) <= micro_batch_tokens(job, phase):
-        return tuned, []
-    keys, limit = _changed_batching(job, tuned, phase), BATCHING_KEYS[phase][1]
-    values = {key: job.value(key) for key in keys}
-    if limit in values:  # it must still hold one sequence if the search has lowered the Ulysses size
-        ulysses = roles(tuned)[PHASE_ROLE[phase]].ulysses
-        values[limit] = max(values[limit], math.ceil(tuned.max_sequence_length / ulysses))
-    trade = f"{_values(tuned, keys)} fitted with {savings}, which verl lacks"
-    return tuned.with_values(values), [f"Undone: {trade}. Back to {assignments(values)}."]
-
-
 def _changed_batching(job: Config, tuned: Config, phase: str) -> list[str]:
     return [key for key in BATCHING_KEYS[phase] if job.value(key) != tuned.value(key)]
 
@@ -77,22 +85,6 @@ def _moved(job: Config, tuned: Config, phase: str, direction: int) -> Iterator[K
         moved = (after - before) * knob.memory.direction * direction > 0
         if moved and (knob.kind != "share" or tuned.value(KEYS[phase, "checkpointing"])):
             yield knob
-
-
-def _savings_that_verl_lacks(config: Config, phase: str) -> Iterator[str]:
-    """What keeps this pass's memory lower here than the same batching needs in verl."""
-    role = roles(config)[PHASE_ROLE[phase]]
-    if role.head_chunk and not role.model.use_fused_kernels:
-        yield f"a head that computes its logits in chunks under {MODEL}.use_fused_kernels=False"
-    if phase in UPDATES and not role.fsdp.backward_prefetch:
-        yield f"{KEYS[phase, 'backward_prefetch']}=False"
-    sharing = f"{'critic.model' if role.name == 'critic' else MODEL}.share_prompts"
-    if _fullest_tokens(config.with_values({sharing: False}), phase) > _fullest_tokens(config, phase):
-        yield f"{sharing}=True"
-
-
-def _fullest_tokens(config: Config, phase: str) -> int:
-    return max(batch.tokens for batch in fullest(config, phase, roles(config)[PHASE_ROLE[phase]]))
 
 
 def _values(config: Config, keys: list[str]) -> str:

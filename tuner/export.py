@@ -4,15 +4,22 @@ import shlex
 from pathlib import Path
 
 from trainer.config.load import dump_config, load_job
+from trainer.config.roles import roles
 from trainer.config.schema import Config
 from trainer.config.secrets import MASK, secret_values, with_secrets_of
-from trainer.config.verl.export import changed_overrides, verl_overrides
+from trainer.config.verl.differences import for_models
+from trainer.config.verl.export import changed_overrides, describe_changes, refuse_beyond_verl, verl_overrides
 from trainer.errors import InputError
-from tuner.coupling import undo_coupled
+from trainer.pretrained.model_config import load_shape
+from trainer.specs.families import Shape
+from trainer.specs.formats import restored_shape
+from trainer.specs.phases import RoleName
+from tuner.coupling import lower_to_fit, undo_coupled
+from tuner.estimate.memory.verl import VerlMemoryModel
 from tuner.records import BEST_FILE, StudyRecord, load_study
 
 _CAVEAT = (
-    "These settings were measured on tuner's trainer, whose speed and memory use differ from verl's. "
+    "These settings were measured on tuner's trainer, and verl's memory use is estimated. "
     "Try a few steps in verl before a long run."
 )
 
@@ -28,12 +35,14 @@ def export_verl(folder: Path, *, changed_only: bool = False) -> tuple[list[str],
     With ``changed_only`` they are for appending to the verl script that the study's job came from.
     """
     study = load_study(folder)
-    job_fits = study.result is not None and study.result.verdict in ("faster", "keep")
-    config, undone = undo_coupled(study.job, _winner(study, folder), job_fits=job_fits)
+    winner, kept = _winner(study, folder), study.source.no_effect if study.source else {}
+    if not changed_only:
+        refuse_beyond_verl(winner)  # before any memory is estimated for it
+    config, undone = _suited_to_verl(study, winner)
     if changed_only:
-        overrides, notes = changed_overrides(study.job, config)
+        overrides, notes = changed_overrides(study.job, config, kept)
     else:
-        overrides, notes = verl_overrides(_with_secrets(config, folder), study.space.values)
+        overrides, notes = verl_overrides(_with_secrets(config, folder), study.space.values, kept)
     if not overrides:
         return [], [
             *undone,
@@ -43,6 +52,29 @@ def export_verl(folder: Path, *, changed_only: bool = False) -> tuple[list[str],
     if study.hardware.device == "cpu":
         notes.append("The study ran on a CPU, so it says nothing about what fits on a GPU.")
     return [shlex.quote(override) for override in overrides], [_CAVEAT, *undone, *notes]
+
+
+def _suited_to_verl(study: StudyRecord, config: Config) -> tuple[Config, list[str]]:
+    """The winner without the trades that verl cannot make, and lowered until it is estimated to fit there."""
+    job_fits = study.result is not None and study.result.verdict in ("faster", "keep")
+    config, undone = undo_coupled(study.job, config, job_fits=job_fits)
+    shapes, hardware = _shapes(study), study.hardware
+    config, changes = for_models(config, shapes)
+    lowered: list[str] = []
+    if hardware.device == "cuda" and hardware.card_gib and hardware.usable_gib:
+        config, lowered = lower_to_fit(
+            config, VerlMemoryModel(shapes, hardware.card_gib), hardware.usable_gib
+        )
+    return config, [*undone, *describe_changes(changes), *lowered]
+
+
+def _shapes(study: StudyRecord) -> dict[RoleName, Shape]:
+    """The shapes that the study stores, or else those of the models' own files."""
+    stored = study.inputs.shapes
+    return {
+        name: (restored_shape(stored[name]) if name in stored else None) or load_shape(role.model)
+        for name, role in roles(study.job).items()
+    }
 
 
 def _winner(study: StudyRecord, folder: Path) -> Config:

@@ -1,13 +1,18 @@
 import pytest
 
 from tests.support.jobs import own_job
-from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT
-from tuner.coupling import undo_coupled
+from trainer.config.keys import ACTOR, FIELDS, MODEL, REF, ROLLOUT
+from trainer.errors import InputError
+from trainer.pretrained.checks import checked_shapes
+from tuner.coupling import lower_to_fit, undo_coupled
+from tuner.estimate.memory.model import MemoryModel
+from tuner.estimate.memory.verl import VerlMemoryModel
 
 LIMIT = f"{ACTOR}.ppo_max_token_len_per_gpu"
 SHARE = f"{MODEL}.gradient_checkpointing_share"
 CHECKPOINTING = f"{MODEL}.enable_gradient_checkpointing"
 REF_LIMIT = f"{REF}.log_prob_max_token_len_per_gpu"
+OLD_LIMIT = f"{ROLLOUT}.log_prob_max_token_len_per_gpu"
 FIXED = {f"{ACTOR}.use_dynamic_bsz": False, f"{ACTOR}.ppo_micro_batch_size_per_gpu": 4}
 UNFUSED = f"{MODEL}.use_fused_kernels=false"
 
@@ -78,23 +83,41 @@ def test_a_limit_stays_down_if_it_also_made_room_for_a_knob_that_verl_has(argume
     assert not keys and f"also for {key}={value}" in notes
 
 
-@pytest.mark.parametrize("job_fits", [True, False])
+def lowered(*arguments, model="qwen2-7b", gpu_gib=79):
+    """A job on 8 GPUs: whether it fits here, what the export changes, and its notes."""
+    config = own_job("rollout.n=8", "actor.use_kl_loss=true", *arguments, model=model, gpus=8).config
+    shapes = checked_shapes(config)
+    verl = VerlMemoryModel(shapes, gpu_gib)
+    fitted, notes = lower_to_fit(config, verl, 0.95 * gpu_gib)
+    assert max(phase.need_gib for phase in verl.phases(fitted).values()) <= 0.95 * gpu_gib
+    here = max(phase.need_gib for phase in MemoryModel(shapes, gpu_gib).phases(config).values())
+    changed = {key: fitted.value(key) for key in FIELDS if fitted.value(key) != config.value(key)}
+    return here <= 0.95 * gpu_gib, changed, "".join(notes)
+
+
+def test_what_fits_in_verl_is_not_lowered():
+    assert lowered(f"{LIMIT}=24000") == (True, {}, "")
+
+
 @pytest.mark.parametrize(
-    ("arguments", "raised", "others"),
+    ("arguments", "key"),
     [
-        ((UNFUSED,), {REF_LIMIT: 98304, f"{ROLLOUT}.log_prob_max_token_len_per_gpu": 98304}, {}),
-        ((), {LIMIT: 32768}, {f"{ACTOR}.fsdp_config.backward_prefetch": False}),
-        (("rollout.n=8",), FIXED | {f"{ACTOR}.ppo_micro_batch_size_per_gpu": 32}, {}),
-        # With shared prompts, this rank's whole mini-batch is too small to reach the limit.
-        (("rollout.n=8", "actor.ppo_mini_batch_size=16", "data.max_prompt_length=4096"), {LIMIT: 65536}, {}),
+        ((UNFUSED, f"{LIMIT}=98304"), LIMIT),
+        ((UNFUSED, f"{REF_LIMIT}=262144"), REF_LIMIT),
+        # This trainer skips that pass when a batch is one mini-batch, and verl does not.
+        ((UNFUSED, "actor.ppo_mini_batch_size=1024", f"{OLD_LIMIT}=262144"), OLD_LIMIT),
     ],
 )
-def test_a_batch_that_grew_thanks_to_something_verl_lacks_goes_back(arguments, raised, others, job_fits):
-    assert undone(arguments, raised | others, job_fits)[0] == set(raised)
+def test_a_limit_that_fits_only_here_is_lowered_and_named(arguments, key):
+    fits_here, changed, notes = lowered(*arguments, model="gemma-2-2b")  # verl cannot fuse its head
+    assert fits_here and 8192 < changed[key] < int(arguments[-1].partition("=")[2])
+    assert all(f"{name} from " in notes for name in changed) and "verl would need an estimated" in notes
 
 
-def test_a_restored_limit_still_holds_one_sequence():
-    ulysses = f"{ACTOR}.ulysses_sequence_parallel_size"
-    job = own_job(UNFUSED, f"{ulysses}=2", f"{LIMIT}=512", gpus=8).config
-    config, _ = undo_coupled(job, job.with_values({ulysses: 1, LIMIT: 4096}), job_fits=True)
-    assert config.value(LIMIT) == job.max_sequence_length
+def test_fused_kernels_are_switched_on_before_a_limit_is_lowered():
+    assert lowered(UNFUSED, f"{LIMIT}=98304")[:2] == (True, {f"{MODEL}.use_fused_kernels": True})
+
+
+def test_a_job_that_cannot_fit_in_verl_is_refused():
+    with pytest.raises(InputError, match=r"No setting makes this job fit in verl.*update_actor"):
+        lowered(gpu_gib=8)

@@ -4,15 +4,16 @@ from pathlib import Path
 import pytest
 
 from tests.support import report_studies
-from tests.support.jobs import job_from_text
+from tests.support.jobs import job_from_text, own_job
 from tests.trainer.config.verl_composition import composed
 from trainer.config.keys import ACTOR, ENGINE_ARGUMENTS, MODEL, REF, REWARD_ARGUMENTS, ROLLOUT
 from trainer.config.load import dump_config
 from trainer.config.secrets import masked
 from trainer.config.verl.export import verl_overrides
+from trainer.config.verl.kept import keys_to_keep
 from trainer.errors import InputError
 from tuner.export import export_verl, export_yaml
-from tuner.records import BEST_FILE, load_study, save_study
+from tuner.records import BEST_FILE, JobSource, load_study, save_study
 
 PUBLISHED = Path(__file__).parents[2] / "reports/published"
 LIMITS = (
@@ -102,3 +103,18 @@ def test_changed_only_needs_no_secret(tmp_path, winner):
     (tmp_path / BEST_FILE).unlink()
     overrides, _ = export_verl(tmp_path, changed_only=True)
     assert overrides and "_kwargs" not in "".join(overrides)
+
+
+def test_the_users_keys_with_no_effect_here_are_stored_and_exported(tmp_path):
+    study = report_studies.finished()
+    study.source = JobSource(no_effect=keys_to_keep(own_job("ray_kwargs.ray_init.num_cpus=32")))
+    save_study(tmp_path, study)
+    assert "ray_kwargs.ray_init.num_cpus=32" in export_verl(tmp_path)[0]
+
+
+def test_a_study_on_small_gpus_is_changed_to_fit_in_verl():
+    overrides, notes = export_verl(PUBLISHED / "ppo-7b-40g")
+    assert composed(unquoted(overrides))(f"{ACTOR}.fsdp_config.offload_policy")
+    assert any(
+        note.startswith("Changed to fit") and "offload_policy from False to True" in note for note in notes
+    )

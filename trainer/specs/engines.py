@@ -40,6 +40,14 @@ class EngineSpec:
     cache_bytes_argument: str | None = None
     cache_tokens_argument: str | None = None
 
+    #: The engine that an export to verl names in its place, if verl lacks it.
+    verl_substitute: str | None = None
+    #: Those of its keys that verl does not pass on to it, and what else an export should say.
+    ignored_in_verl: tuple[str, ...] = ()
+    verl_note: str | None = None
+    #: Whether in verl it refuses to start unless its cache holds ``max_model_len`` tokens.
+    verl_needs_model_length: bool = False
+
     #: Lower-case parts of its errors when its fraction of the GPU is too small, and when that is not free.
     too_small_messages: tuple[str, ...] = ()
     not_free_messages: tuple[str, ...] = ()
@@ -80,6 +88,7 @@ ENGINES = {
         profiles_memory=True,
         kept_logit_bytes=4,  # a table that counts each sequence's tokens
         cache_bytes_argument="kv_cache_memory_bytes",
+        verl_needs_model_length=True,
         too_small_messages=(
             "no available memory for the cache blocks",
             "larger than the available kv cache memory",
@@ -102,6 +111,9 @@ ENGINES = {
         sampled_logit_bytes=12,  # in fp32: the logit, its probability's logarithm, and the sampler's noise
         copies_of_a_tensor=2,
         cache_tokens_argument="max_total_tokens",
+        ignored_in_verl=("max_num_batched_tokens", "enable_prefix_caching"),
+        verl_note="verl takes gpu_memory_utilization as a fraction of the memory that is free when SGLang "
+        "starts, so its cache is smaller there than it was here.",
         too_small_messages=(
             "leave no gpu memory for the kv cache",
             "please try to increase --mem-fraction-static",
@@ -113,6 +125,7 @@ ENGINES = {
         "transformers",
         "trainer.rollout.hf:TransformersEngine",
         keys=("max_num_seqs", "max_num_batched_tokens"),
+        verl_substitute="vllm",
     ),
 }
 

@@ -10,6 +10,7 @@ from trainer.config.keys import ACTOR, ENGINE_ARGUMENTS, FIELDS, MODEL, REF, REW
 from trainer.config.load import load_job
 from trainer.config.verl.differences import in_verl
 from trainer.config.verl.export import ADDED_KEYS, changed_overrides, verl_overrides
+from trainer.config.verl.kept import keys_to_keep
 from trainer.errors import InputError
 
 KL = "algorithm.use_kl_in_reward=true"
@@ -287,4 +288,67 @@ def test_changed_only_sets_what_a_change_needs_and_names_what_else_was_measured(
 def test_changed_only_leaves_the_models_alone_for_an_engine_knob():
     job = own_job().config
     overrides, _ = changed_overrides(job, job.with_values({f"{ROLLOUT}.max_num_seqs": 512}))
-    assert overrides == [f"{ROLLOUT}.max_num_seqs=512"]
+    assert overrides == [f"{ROLLOUT}.max_num_seqs=512", f"{ROLLOUT}.max_model_len=1024"]
+
+
+def exported_with_kept_keys(*arguments):
+    job = own_job(*arguments)
+    kept = json.loads(json.dumps(keys_to_keep(job)))  # as a study stores them
+    overrides, notes = verl_overrides(job.config, [], kept)
+    return composed(overrides), "\n".join(notes), json.dumps(kept)
+
+
+def test_keys_with_no_effect_here_reach_verl():
+    values = {
+        "ray_kwargs.ray_init.num_cpus": 32,
+        "ray_kwargs.ray_init.runtime_env.env_vars.NCCL_DEBUG": "WARN",
+        f"{ACTOR}.checkpoint.save_contents": ["model", "hf_model"],
+        f"{ROLLOUT}.max_model_len": 4096,
+        "trainer.logger": ["console", "mlflow"],
+    }
+    theirs, _, _ = exported_with_kept_keys(*(f"{key}={json.dumps(value)}" for key, value in values.items()))
+    assert {key: theirs(key) for key in values} == values
+
+
+def test_no_secret_of_a_kept_key_is_stored(monkeypatch):
+    monkeypatch.setenv("HUB", "from-the-environment")
+    variables = "ray_kwargs.ray_init.runtime_env.env_vars"
+    theirs, notes, stored = exported_with_kept_keys(
+        f"{variables}.WANDB_API_KEY=hunter2",
+        f"{variables}.HF_TOKEN=${{oc.env:HUB}}",
+        f"{variables}.https_proxy='http://me:hunter2@proxy:80'",
+    )
+    assert "hunter2" not in stored and "from-the-environment" not in stored
+    assert theirs(variables) == {"HF_TOKEN": "from-the-environment"}
+    assert f"add these yourself: {variables}.WANDB_API_KEY, {variables}.https_proxy." in notes
+
+
+def test_a_kept_key_that_verl_dropped_or_that_would_not_fit_is_named():
+    theirs, notes, _ = exported_with_kept_keys(
+        "rollout.layer_name_map.a=b", "rollout.free_cache_engine=false"
+    )
+    assert theirs(f"{ROLLOUT}.free_cache_engine") and "free_cache_engine=True" in notes
+    assert (
+        theirs(f"{ROLLOUT}.layer_name_map") is None
+        and f"list these keys: {ROLLOUT}.layer_name_map.a" in notes
+    )
+
+
+@pytest.mark.parametrize(("ours", "name", "length"), [("hf", "vllm", 1024), ("sglang", "sglang", None)])
+def test_each_engine_has_its_name_in_verl(ours, name, length):
+    theirs, notes = exported(f"rollout.name={ours}", "rollout.max_num_batched_tokens=4096")
+    assert (theirs(f"{ROLLOUT}.name"), theirs(f"{ROLLOUT}.max_model_len")) == (name, length)
+    assert ("does not pass them to SGLang" in notes) == (ours == "sglang")
+
+
+def test_lora_and_sglang_s_arguments_reach_verl():
+    values = {
+        f"{MODEL}.lora_rank": 32,
+        f"{MODEL}.lora_alpha": 64,
+        f"{MODEL}.target_modules": ["q_proj", "v_proj"],
+        "critic.model.lora_rank": 8,
+        f"{ROLLOUT}.name": "sglang",
+        f"{ROLLOUT}.engine_kwargs.sglang.attention_backend": "triton",
+    }
+    theirs, _ = exported(KL, *(f"{key}={json.dumps(value)}" for key, value in values.items()))
+    assert {key: theirs(key) for key in values} == values

@@ -1,15 +1,20 @@
 """What verl 0.9.1 does with the schema's keys, and the settings that mean the same there as here."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
 
 from trainer.config.algorithm import CUSTOM_ESTIMATOR, CUSTOM_LOSS
 from trainer.config.correction import CORRECTION
 from trainer.config.keys import ACTOR, MODEL, REF, ROLLOUT, SCORER, lineage
-from trainer.config.roles import roles
+from trainer.config.roles import engine_spec, roles
+from trainer.config.rules import ROLE_SECTIONS
 from trainer.config.schema import Config
 from trainer.config.verl.algorithms import Change, algorithm_changes
-from trainer.specs.phases import BATCHING_KEYS, PHASE_ROLE, Phase
+from trainer.specs.families import Shape
+from trainer.specs.phases import BATCHING_KEYS, PHASE_ROLE, Phase, RoleName
+from trainer.specs.surveyed import SurveyedShape
 
 _OUR_NAMES = (
     *("gradient_checkpointing_share", "share_prompts", "forward_use_dynamic_bsz"),
@@ -27,6 +32,7 @@ _OUR_KEYS = (
 _CHUNK_SIZE = f"{ACTOR}.entropy_from_logits_chunk_size"
 _CRITIC_BATCHING = "verl batches both of the critic's passes by one token limit, the update's"
 _REF_OFFLOAD = "verl always offloads the reference model"
+_REF_UNDER_LORA = "under LoRA, verl runs the reference model's pass as it does that for the old log-probs"
 #: Keys that verl has, but that do not do there what they do here.
 _UNUSABLE = {
     # The patch replaces the model's forward pass with one that needs a language-model head.
@@ -55,6 +61,8 @@ def why_left_out(config: Config, key: str) -> str | None:
         return "verl lacks these keys"
     if key == _CHUNK_SIZE and config.actor_rollout_ref.model.use_fused_kernels:
         return "verl's fused kernels have a chunk size of their own"
+    if key.removeprefix(f"{ROLLOUT}.") in (engine := engine_spec(config)).ignored_in_verl:
+        return f"verl does not pass them to {engine.title}"
     return _UNUSABLE.get(key)
 
 
@@ -66,15 +74,26 @@ def micro_batch_tokens(config: Config, phase: str) -> int:
 
 def as_in_verl(config: Config) -> tuple[Config, list[Change]]:
     """The nearest config that verl runs as it is written, and the changes that lead to it."""
+    return _applied(config, (algorithm_changes, _batching, _sampling, _entropy_chunks))
+
+
+def for_models(config: Config, shapes: Mapping[RoleName, Shape]) -> tuple[Config, list[Change]]:
+    """The config without the kernels that would give wrong results for these models in verl."""
+    return _applied(config, [partial(_fused_head, shapes["actor"])])
+
+
+def without_fast_paths(config: Config, shapes: Mapping[RoleName, Shape]) -> tuple[Config, list[Change]]:
+    """The config with which this trainer works most nearly as verl would. It trains the same thing."""
+    return _applied(
+        config, (partial(_fused_head, shapes["actor"]), _batching, _fast_paths, _following_passes)
+    )
+
+
+def _applied(
+    config: Config, rules: Iterable[Callable[[Config], Iterable[Change]]]
+) -> tuple[Config, list[Change]]:
     changes = []
-    for rule in (
-        algorithm_changes,
-        _critic_batching,
-        _tied_batching,
-        _dividing_sizes,
-        _sampling,
-        _entropy_chunks,
-    ):
+    for rule in rules:
         for fact, values in rule(config):
             if values := {key: value for key, value in values.items() if value != config.value(key)}:
                 config = config.with_values(values)
@@ -85,6 +104,49 @@ def as_in_verl(config: Config) -> tuple[Config, list[Change]]:
 def data_parallel_size(config: Config, phase: str) -> int:
     """How many parts verl splits the batch of this pass into."""
     return config.world_size // roles(config)[PHASE_ROLE[phase]].ulysses
+
+
+def _fused_head(shape: Shape, config: Config) -> Iterator[Change]:
+    """verl's fused head takes the hidden states of ``model``, and multiplies them by ``lm_head`` alone."""
+    if isinstance(shape, SurveyedShape):
+        plain = (shape.stack, shape.head, shape.logit_scale, shape.logit_cap) == (
+            "model.layers",
+            "lm_head",
+            1,
+            None,
+        )
+        if not plain:
+            fact = f"verl's fused kernels do not compute the logits of a {shape.family} model"
+            yield fact, {f"{MODEL}.use_fused_kernels": False}
+
+
+def _fast_paths(config: Config) -> Iterator[Change]:
+    built = roles(config)
+    values: dict[str, Any] = {"trainer.offload_prefetch": False, "trainer.balance_batch": True}
+    if "decode_burst" in engine_spec(config).keys:
+        values[f"{ROLLOUT}.decode_burst"] = 1
+    for name, model in (("actor", MODEL), ("critic", "critic.model")):
+        if name in built:
+            fsdp = ROLE_SECTIONS[name][1]
+            values |= {f"{model}.share_prompts": False, f"{model}.gradient_checkpointing_share": 1.0}
+            values |= {f"{fsdp}.backward_prefetch": True, f"{fsdp}.accumulate_on_host": True}
+    yield "verl has none of this trainer's fast paths", values
+    if "ref" in built and not config.actor_rollout_ref.model.uses_lora:
+        yield _REF_OFFLOAD, {f"{REF}.fsdp_config.offload_policy": True}
+
+
+def _following_passes(config: Config) -> Iterator[Change]:
+    """The passes that verl batches by the keys of another."""
+    for phase, leader, fact, applies in (
+        (Phase.VALUES, Phase.UPDATE_CRITIC, _CRITIC_BATCHING, True),
+        (Phase.REF, Phase.OLD_LOG_PROB, _REF_UNDER_LORA, config.actor_rollout_ref.model.uses_lora),
+    ):
+        if applies and PHASE_ROLE[phase] in roles(config):
+            yield fact, dict(zip(BATCHING_KEYS[phase], map(config.value, BATCHING_KEYS[leader]), strict=True))
+
+
+def _batching(config: Config) -> list[Change]:
+    return _applied(config, (_critic_batching, _tied_batching, _dividing_sizes))[1]
 
 
 def _critic_batching(config: Config) -> Iterator[Change]:
@@ -131,7 +193,8 @@ def _dividing_sizes(config: Config) -> Iterator[Change]:
 
 def _sampling(config: Config) -> Iterator[Change]:
     rollout, fact = config.actor_rollout_ref.rollout, "verl ignores do_sample"
-    yield "verl has no transformers engine", {f"{ROLLOUT}.name": "vllm"}
+    if substitute := (engine := engine_spec(config)).verl_substitute:
+        yield f"verl has no {engine.title} engine", {f"{ROLLOUT}.name": substitute}
     if not rollout.do_sample:  # verl also divides the logits of its training passes by this temperature
         yield fact, {f"{ROLLOUT}.top_k": 1, f"{ROLLOUT}.temperature": 1.0}
     if not rollout.val_kwargs.do_sample:

@@ -2,21 +2,25 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from trainer.config.defaults import FOLLOWS
 from trainer.config.interpolation import as_written
 from trainer.config.keys import ACTOR, DEFAULTS, FIELDS, MODEL, REF, ROLLOUT, SCORER, lineage
 from trainer.config.reward_managers import MANAGER_SETTINGS
-from trainer.config.roles import roles
+from trainer.config.roles import engine_spec, roles
 from trainer.config.rules import ROLE_SECTIONS
 from trainer.config.schema import Config
 from trainer.config.sources import hydra_literal
 from trainer.config.verl.algorithms import Change, algorithm_risks, beyond_verl, own_code, switches
 from trainer.config.verl.differences import as_in_verl, data_parallel_size, why_left_out
+from trainer.config.verl.kept import memory_switches, usable_keys, verl_defaults
 from trainer.errors import InputError
+from trainer.specs.engines import DEFAULT_ENGINE
 from trainer.specs.phases import BATCHING_KEYS, PHASE_ROLE, Phase, RoleName
 
+_NO_KEYS: Mapping[str, Any] = MappingProxyType({})
 _KERNELS = ("use_liger", "use_fused_kernels")
 #: The keys whose default is another in verl, and that decide speed and memory.
 _PERFORMANCE_DEFAULTS = (
@@ -59,13 +63,15 @@ _MODEL_KEYS: dict[RoleName, tuple[str, ...]] = {
 }
 
 
-def verl_overrides(config: Config, searched: Collection[str]) -> tuple[list[str], list[str]]:
+def verl_overrides(
+    config: Config, searched: Collection[str], kept: Mapping[str, Any] = _NO_KEYS
+) -> tuple[list[str], list[str]]:
     """Overrides that turn verl's defaults into this job, and notes on where verl will differ.
 
-    The ``searched`` keys are stated even where they have verl's default. Raises ``InputError`` for a job
-    that verl cannot train.
+    The ``searched`` keys are stated even where they have verl's default. ``kept`` holds the user's keys that
+    have no effect here. Raises ``InputError`` for a job that verl cannot train.
     """
-    _refuse(list(beyond_verl(config)))
+    refuse_beyond_verl(config)
     config, changes = as_in_verl(config)
     keys = {key for key in FIELDS if config.value(key) != DEFAULTS[key]} | {*_OTHER_DEFAULTS, *searched}
     keys |= {key for role in _MODEL_KEYS for key in _batching_keys(config, role)}
@@ -76,16 +82,20 @@ def verl_overrides(config: Config, searched: Collection[str]) -> tuple[list[str]
     stated = _with_followers(config, keys - {"trainer.device"})
     overrides = _overrides(config, stated)
     notes = [*_changed(changes, stated), *_left_out(config, stated), *_risks(config), *_data_notes(config)]
-    for fact, values in switches(config):
-        overrides += [f"{key}={hydra_literal(value)}" for key, value in values.items()]
-        notes.append(f"{fact}, so it gets {assignments(values)}.")
-    if config.reward.reward_model.enable:
-        overrides.append(f"{SCORER}.rollout.name=vllm")
-        notes.append(f"verl serves the reward model from vLLM: its settings are under {SCORER}.rollout.")
-    return overrides, notes
+    needed = [*switches(config), *memory_switches(config, kept)]
+    overruled = {key for _, values in needed for key in values}
+    others, unusable = usable_keys({key: value for key, value in kept.items() if key not in overruled})
+    if config.reward.reward_model.enable and f"{SCORER}.rollout.name" not in others:
+        fact = f"verl serves the reward model from an engine, whose settings are under {SCORER}.rollout"
+        needed.append((fact, {f"{SCORER}.rollout.name": DEFAULT_ENGINE}))
+    others |= {key: value for _, values in needed for key, value in values.items()}
+    overrides = [override for override in overrides if override.partition("=")[0] not in others]
+    return [*overrides, *_spelt(others)], [*notes, *unusable, *describe_changes(needed)]
 
 
-def changed_overrides(job: Config, tuned: Config) -> tuple[list[str], list[str]]:
+def changed_overrides(
+    job: Config, tuned: Config, kept: Mapping[str, Any] = _NO_KEYS
+) -> tuple[list[str], list[str]]:
     """Overrides that turn a verl script of ``job`` into one of ``tuned``, and notes.
 
     A job does not record which keys its script set, and which it left to a default. So a model with a changed
@@ -105,9 +115,20 @@ def changed_overrides(job: Config, tuned: Config) -> tuple[list[str], list[str]]
         keys |= _batching_keys(tuned, "ref")
     stated = [key for key in _with_followers(tuned, keys) if not why_left_out(tuned, key)]
     notes = [*_changed(changes, [*stated, *differing]), *_left_out(tuned, differing)]
-    if stated:
-        notes += [*_risks(tuned), *_assumed(tuned, stated)]
-    return _overrides(tuned, stated), notes
+    if not stated:
+        return [], notes
+    needed = list(memory_switches(tuned, kept))
+    notes += [*describe_changes(needed), *_risks(tuned), *_assumed(tuned, stated)]
+    return [*_overrides(tuned, stated), *(each for _, values in needed for each in _spelt(values))], notes
+
+
+def refuse_beyond_verl(config: Config) -> None:
+    """Raise an ``InputError`` that names each setting with which verl could not train the same thing."""
+    _refuse(list(beyond_verl(config)))
+
+
+def describe_changes(changes: Iterable[Change]) -> list[str]:
+    return [f"{fact}, so it gets {assignments(values)}." for fact, values in changes]
 
 
 def assignments(values: Mapping[str, Any]) -> str:
@@ -140,10 +161,14 @@ def _with_followers(config: Config, keys: set[str]) -> list[str]:
     return [key for key in FIELDS if key in keys and absent.isdisjoint(lineage(key))]
 
 
-def _changed(changes: Iterable[Change], keys: Collection[str]) -> Iterator[str]:
-    for fact, values in changes:
-        if any(key in keys for key in values):
-            yield f"{fact}, so it gets {assignments(values)}."
+def _changed(changes: Iterable[Change], keys: Collection[str]) -> list[str]:
+    return describe_changes((fact, values) for fact, values in changes if any(key in keys for key in values))
+
+
+def _spelt(values: Mapping[str, Any]) -> list[str]:
+    """Overrides for keys of verl's that the schema lacks."""
+    known = verl_defaults()
+    return [f"{'' if key in known else '++'}{key}={hydra_literal(value)}" for key, value in values.items()]
 
 
 def _left_out(config: Config, keys: Iterable[str]) -> list[str]:
@@ -165,6 +190,8 @@ def _assumed(config: Config, stated: Collection[str]) -> Iterator[str]:
 
 def _risks(config: Config) -> Iterator[str]:
     yield from algorithm_risks(config)
+    if note := engine_spec(config).verl_note:
+        yield note
     if not config.actor_rollout_ref.model.use_fused_kernels:
         yield (
             f"With {MODEL}.use_fused_kernels=False, verl builds the logits of a whole micro-batch at once. "
