@@ -1,11 +1,12 @@
-"""Time whole steps beside verl, stock vLLM and an earlier version of this trainer, all on one GPU.
+"""Time whole steps beside verl, stock vLLM, SGLang and an earlier version of this trainer, all on one GPU.
 
     python -m benchmarks.steps FOLDER --verl ./time_verl.sh --earlier /path/to/checkout
 
 The --verl command enters verl's own environment. It takes JOB.yaml, LENGTHS.json, any overrides, --steps N
 and optionally --expert. It trains that job at those lengths, and prints each step's metrics as a line of
 JSON. FOLDER keeps every run's metrics, so the same command goes on where it was stopped, and --only with no
-names just prints the table. Both runs of a ratio must be from one machine.
+names just prints the table. Both runs of a ratio must be from one GPU. Make the runs that are named
+sglang from SGLang's environment.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -26,6 +28,7 @@ from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths
 from trainer.errors import RunError
 from trainer.system.files import replace_file
+from tuner.export import export_verl
 from tuner.records import BEST_FILE, LENGTHS_FILE
 
 ROOT = Path(__file__).parents[1]
@@ -36,6 +39,9 @@ SMALL_JOBS = ("grpo-1.5b", "ppo-1.5b")
 #: The tokens in a sequence, half of them its prompt, and the target for the 7B's update.
 SEQUENCE_TARGETS = {8192: "≥ 1.08", 1024: "≥ 0.99"}
 TOKENS_PER_RANK = 49152
+SGLANG = "rollout.name=sglang"
+#: The keys of an export that the --verl command sets itself: its own model, data and run.
+OF_THE_COMMAND = ("actor_rollout_ref.model.path", "critic.model.path", "data.", "trainer.")
 
 Metrics = list[dict[str, float]]
 
@@ -55,21 +61,38 @@ class Runner:
             if self.verl:
                 yield f"{job}-verl", partial(self._in_verl, job)
                 yield f"{job}-expert", partial(self._in_verl, job, "--expert")
+                yield f"{job}-exported", partial(self._exported, job)
+                yield f"{job}-exported-max", partial(self._exported, job, longest=True)
+        yield "grpo-1.5b-sglang-best", partial(self._best, "grpo-1.5b", "sglang", SGLANG)
         for job in ("ppo-1.5b", "ppo-7b"):
             yield f"{job}-bursts", partial(self._typical, job)
             yield f"{job}-stock", partial(self._typical, job, "rollout.decode_burst=1")
+            yield f"{job}-sglang", partial(self._typical, job, SGLANG)
         yield "ppo-1.5b-policy", partial(self._typical, "ppo-1.5b", "actor.fsdp_config.offload_policy=true")
         for tokens in SEQUENCE_TARGETS:
             yield f"{tokens}-now", partial(self._equal_lengths, tokens, ROOT)
             if self.earlier:
                 yield f"{tokens}-earlier", partial(self._equal_lengths, tokens, self.earlier)
 
-    def _best(self, job: str) -> Metrics:
-        """The job at the settings of its search, which is run first unless FOLDER has it."""
-        study = self.folder / job
+    def _study(self, job: str, variant: str = "", *arguments: str) -> Path:
+        """The folder of the job's search, which is run first unless FOLDER has it."""
+        study = self.folder / (f"{job}-{variant}" if variant else job)
         if not (study / BEST_FILE).exists():
-            _tuner(ROOT, "search", JOBS / f"{job}.yaml", "--out", study)
-        return _train(ROOT, study / BEST_FILE, self._lengths(job))
+            _tuner(ROOT, "search", JOBS / f"{job}.yaml", *arguments, "--out", study)
+        return study
+
+    def _best(self, job: str, *variant: str) -> Metrics:
+        return _train(ROOT, self._study(job, *variant) / BEST_FILE, self._lengths(job))
+
+    def _exported(self, job: str, *, longest: bool = False) -> Metrics:
+        """verl at the settings of a search for verl: at typical lengths, or for one step at the longest."""
+        exported = shlex.split(" ".join(export_verl(self._study(job, "for-verl", "--space", "verl"))[0]))
+        overrides = [each for each in exported if not each.lstrip("+").startswith(OF_THE_COMMAND)]
+        lengths, steps = self._lengths(job), STEPS
+        if longest:
+            config = load_job(JOBS / f"{job}.yaml", []).config
+            lengths, steps = self._stored(f"{job}-max", Lengths.maximum(config)), 1
+        return self._run_verl(job, lengths, steps, overrides)
 
     def _typical(self, job: str, *overrides: str) -> Metrics:
         return _train(ROOT, JOBS / f"{job}.yaml", self._lengths(job), *overrides)
@@ -82,12 +105,15 @@ class Runner:
         return _train(checkout, JOBS / "grpo-7b.yaml", lengths, *sizes, "actor.use_kl_loss=false")
 
     def _in_verl(self, job: str, *flags: str) -> Metrics:
-        files = JOBS / f"{job}.yaml", self._lengths(job) / LENGTHS_FILE
-        command = [*self.verl, *map(str, files), *self.verl_overrides, "--steps", str(STEPS), *flags]
+        return self._run_verl(job, self._lengths(job), STEPS, [*self.verl_overrides, *flags])
+
+    def _run_verl(self, job: str, lengths: Path, count: int, arguments: list[str]) -> Metrics:
+        files = JOBS / f"{job}.yaml", lengths / LENGTHS_FILE
+        command = [*self.verl, *map(str, files), *arguments, "--steps", str(count)]
         lines = subprocess.check_output(command, text=True).splitlines()
         steps = [json.loads(line) for line in lines if line.startswith("{")]
-        if len(steps) != STEPS or not all(step.get("lengths_ok", True) for step in steps):
-            raise RunError(f"verl did not run {STEPS} steps at the given lengths.")
+        if len(steps) != count or not all(step.get("lengths_ok", True) for step in steps):
+            raise RunError(f"verl did not run {count} steps at the given lengths.")
         return steps
 
     def _lengths(self, job: str) -> Path:
@@ -123,10 +149,13 @@ def table(results: dict[str, Metrics], machines: dict[str, str]) -> str:
     def ratio(phase: str, slower: str, faster: str) -> str:
         if not {slower, faster} <= results.keys():
             return "not measured"
-        if machines[slower] != machines[faster]:
+        if len({machines[run].partition(", torch")[0] for run in (slower, faster)}) > 1:
             return "not measured on one machine"
         above, below = (figure(run, f"timing_s/{phase}") for run in (slower, faster))
         return f"{above / below:.2f} ({above:.2f} s against {below:.2f} s)"
+
+    def ran(run: str) -> str:
+        return "every step ran" if run in results else "not measured"
 
     rows = [("Measure", "Result", "Target"), ("---",) * 3]
     for job in SMALL_JOBS:
@@ -136,10 +165,17 @@ def table(results: dict[str, Metrics], machines: dict[str, str]) -> str:
             rows.append((measure, ratio("step", f"{job}-{run}", best), target))
         used = f"{figure(best, 'perf/gpu_utilization'):.0%}" if best in results else "not measured"
         rows.append((f"GPU utilisation over a step of `{job}`", used, "≥ 85%"))
+        measure = f"Step of `{job}` in verl, tuned by `--space verl` ÷ at its example settings"
+        rows.append((measure, ratio("step", f"{job}-verl", f"{job}-exported"), "≥ 1.05"))
+        rows.append(("The same export at the maximum lengths", ran(f"{job}-exported-max"), "no OOM"))
+    rows.append(("The best config of `grpo-1.5b` on SGLang", ran("grpo-1.5b-sglang-best"), "runs"))
     for job, target in (("ppo-1.5b", "≥ 1.8"), ("ppo-7b", "≥ 1.0")):
         rows.append(
             (f"Generation of `{job}` ÷ stock vLLM", ratio("gen", f"{job}-stock", f"{job}-bursts"), target)
         )
+        for run, name in (("stock", "stock vLLM"), ("bursts", "vLLM in bursts")):
+            measure = f"Generation of `{job}` on SGLang ÷ {name}"
+            rows.append((measure, ratio("gen", f"{job}-{run}", f"{job}-sglang"), "none"))
     for tokens, target in SEQUENCE_TARGETS.items():
         measure = f"The 7B's update on {tokens:,}-token sequences ÷ the earlier version's"
         rows.append((measure, ratio("update_actor", f"{tokens}-earlier", f"{tokens}-now"), target))
@@ -151,7 +187,8 @@ def table(results: dict[str, Metrics], machines: dict[str, str]) -> str:
 def _machine() -> str:
     """The GPU and the versions. The GPU's id tells two machines of one model apart."""
     query = ["nvidia-smi", "--query-gpu=name,uuid", "--format=csv,noheader", "--id=0"]
-    versions = (f"{package} {version(package)}" for package in ("torch", "vllm", "transformers"))
+    packages = filter(find_spec, ("torch", "vllm", "sglang", "transformers"))
+    versions = (f"{package} {version(package)}" for package in packages)
     return ", ".join((subprocess.check_output(query, text=True).strip(), *versions))
 
 

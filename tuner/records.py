@@ -88,6 +88,7 @@ class JobSource(BaseModel):
 
     references: list[str] = []  # the keys whose values came from a ``${...}``
     spellings: dict[str, list[str]] = {}  # for each key that the file has under another name, all its names
+    no_effect: dict[str, Any] = {}  # the user's keys that only verl reads, with secrets masked
 
 
 class SpaceRecord(BaseModel):

@@ -1,15 +1,15 @@
 """Load jobs in tests, and verl 0.9.1's keys."""
 
-import json
 from pathlib import Path
 
 import pytest
 
 from trainer.config.load import load_job
+from trainer.config.verl.kept import verl_defaults
 from trainer.errors import InputError
 
 DATA = Path(__file__).parents[1] / "trainer/config/data"
-VERL_KEYS = json.loads((DATA / "verl_keys.json").read_text())["keys"]
+VERL_KEYS = verl_defaults()
 
 
 def own_job(*overrides, **flags):

@@ -36,6 +36,11 @@ def as_written(config: Config) -> dict[str, Any]:
     return _escaped_where(config.model_dump(), "", lambda key, text: not _is_deferred(key, text))
 
 
+def as_text(value: Any) -> Any:
+    """The value as a job file spells it, with every ``${`` in it meant literally."""
+    return _escaped_where(value, "", lambda key, text: True)
+
+
 def resolve_in(config: Config, key: str) -> Any:
     """The mapping under ``key``, with its references to the environment resolved now."""
     from omegaconf import OmegaConf

@@ -29,6 +29,7 @@ class Job:
     starter: bool  # the shipped starter job, under the user's own keys
     stated_keys: frozenset[str]  # those that the user gave a value, however they were spelt
     written: Written
+    ignored: dict[str, Any]  # verl's keys and loggers that have no effect here
 
 
 def load_job(
@@ -73,9 +74,8 @@ def load_job(
     if found := [mask_assignments(problem) for problem in (*written.problems, *faults.values(), *broken)]:
         listed = "".join(f"\n  - {problem}" for problem in found)
         raise InputError(found[0] if len(found) == 1 else f"The job has {len(found)} problems:{listed}")
-    return Job(
-        config, list(_notes(written, given, config, starter)), starter, frozenset(given.values), written
-    )
+    notes = list(_notes(written, given, config, starter))
+    return Job(config, notes, starter, frozenset(given.values), written, given.ignored | given.shortened)
 
 
 def dump_config(config: Config) -> str:

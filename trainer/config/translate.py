@@ -33,6 +33,7 @@ class Given:
 
     values: dict[str, Any] = field(default_factory=dict)  # under the schema's keys and GLOBAL_SIZES
     ignored: dict[str, Any] = field(default_factory=dict)  # keys that have no effect here
+    shortened: dict[str, Any] = field(default_factory=dict)  # lists as given, of which only a part is used
     faults: dict[str, str] = field(default_factory=dict)  # what is wrong with each bad key
     notes: list[str] = field(default_factory=list)
 
@@ -128,6 +129,7 @@ def _replace_stand_ins(given: Given) -> None:
     loggers = values.get("trainer.logger")
     loggers = loggers if isinstance(loggers, list) else [loggers]
     if others := [name for name in loggers if name in OTHER_LOGGERS]:
+        given.shortened["trainer.logger"] = loggers
         values["trainer.logger"] = [name for name in loggers if name not in others]
         given.notes.append(f"trainer.logger: {', '.join(others)} left out. metrics.jsonl is always written.")
 

@@ -43,6 +43,8 @@ class Settings(Section):
 
     headroom: float | str = f"{HEADROOM:.0%}"  # a percentage of the GPU, or GiB
     response_length: LogNormal | None = None
+    #: With ``verl``, trials run without the fast paths that verl lacks, and a config must also fit there.
+    tune_for: Literal["tuner", "verl"] = "tuner"
     finalists: int = Field(2, ge=1, le=8)
     rounds: int = Field(3, ge=2, le=100)
     patience: int = Field(1, ge=0)  # TPE trials in a row with no gain that end the search

@@ -6,6 +6,7 @@ from typing import Any
 from trainer.config.roles import phases
 from trainer.config.rules import problems, shape_problems
 from trainer.config.schema import Config
+from trainer.config.verl.differences import why_left_out
 from trainer.errors import InputError
 from trainer.specs.phases import Phase
 from tuner.space.declaration import Knob, Knobs, Value
@@ -129,14 +130,14 @@ class Space:
 
     def _resolve(self) -> None:
         # A grid reaches as far as the largest group lets it, so the groups' sizes come first.
-        choices = self.definition.choices
+        choices, for_verl = self.definition.choices, self.definition.settings.tune_for == "verl"
         for key in sorted(KNOBS, key=lambda key: key != KNOBS[key].group_key):
             knob, choice = KNOBS[key], choices.get(key, "keep")
             if choice == "keep":
                 continue
             if knob.changes_gradient(self.job):
                 self.notes.append(f"{key} keeps your value: your loss depends on the micro-batch.")
-            elif reason := self.ranges.no_effect(knob):
+            elif reason := self.ranges.no_effect(knob) or (for_verl and why_left_out(self.job, key)):
                 self._note_kept(key, reason)
             elif (values := self._grid(knob, choice)) != (self._yours[key],):
                 self.values[key] = values

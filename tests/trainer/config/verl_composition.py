@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from tests.support.jobs import VERL_KEYS
 from trainer.config.keys import nest
 
-_UNREAD = ("distillation.", "skip.", "transfer_queue.", "ray_kwargs.", "reward_model.")
+_UNREAD = ("distillation.", "skip.", "transfer_queue.", "reward_model.")
 
 
 @functools.cache
