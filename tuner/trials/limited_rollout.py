@@ -50,7 +50,8 @@ class LimitedEngine(Engine):
         """Responses of the right lengths. Their tokens mean nothing."""
         start, limit = time.perf_counter(), max((request.max_tokens for request in requests), default=0)
         texts, lengths = [request.prompt for request in requests], np.full(len(requests), limit)
-        going, donors, done = np.random.default_rng(0).permutation(len(requests)).tolist(), {}, 0
+        going, done = np.random.default_rng(0).permutation(len(requests)).tolist(), 0
+        donors: dict[int, int] = {}
         for stage in range(STAGES):
             # All ranks of an engine must choose the same requests, so they go by one clock.
             left = self._seconds - float(self._world.max(torch.tensor([time.perf_counter() - start])))

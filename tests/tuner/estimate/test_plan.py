@@ -14,6 +14,7 @@ from tuner.cli import plan
 from tuner.estimate.memory.model import MemoryModel
 from tuner.hardware import HOST_LIMIT_VARIABLE, GpuInfo
 from tuner.records import save_study
+from tuner.space.knobs import DECLARED
 
 ROOT = Path(__file__).parents[3]
 OFFLOADED = ["actor.fsdp_config.optimizer_offload=true"]
@@ -23,6 +24,10 @@ def python(*arguments):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=True)
+
+
+def overrides(changes):
+    return [f"{key}={str(value).lower()}" for key, value in changes.items()]
 
 
 @pytest.fixture
@@ -51,13 +56,74 @@ def test_the_printed_fix_makes_the_job_fit(planned):
     text = planned(**small)
     assert "Estimated" in text
     assert "Does not fit in the 38.0 GiB" in text
-    fix = text.split("The cheapest change")[1].splitlines()[1:]
+    fix = text.split("The fastest settings")[1].splitlines()[2:]
     assert "Fits: " in planned(*map(str.strip, fix), **small)
+
+
+def test_the_advice_is_faster_than_the_smallest_change_that_fits(planned):
+    following = "critic.forward_max_token_len_per_gpu=${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}"
+    crowded = ["rollout.gpu_memory_utilization=0.8", following]
+    answer = planned(*crowded, gpu_memory=79.0)
+    smallest = planned("rollout.gpu_memory_utilization=0.6", gpu_memory=79.0)
+    advised = planned(*crowded, *overrides(answer["fix"]), gpu_memory=79.0)
+    assert (answer["fits"], smallest["fits"], advised["fits"]) == (False, True, True)
+    assert advised["step_seconds"] == answer["advice"]["step_seconds"] < 0.9 * smallest["step_seconds"]
+    assert smallest["fix"] is None and smallest["advice"]["changes"]
+    assert set(answer["fix"]) <= {knob.key for knob in DECLARED}
+
+
+def test_a_32b_job_is_advised_tensor_parallelism_and_not_a_cache_of_one_sequence(planned):
+    sizes = ["data.max_prompt_length=2048", "data.max_response_length=8192", "data.train_batch_size=128"]
+    grpo = ["algorithm.adv_estimator=grpo", "rollout.n=8", "actor.ppo_mini_batch_size=32", "trainer.nnodes=4"]
+    answer = planned(*sizes, *grpo, model="qwen2.5-32b", gpu_memory=79.0)
+    assert (answer["fits"], answer["step_seconds"]) == (False, None)
+    assert answer["fix"]["actor_rollout_ref.rollout.tensor_model_parallel_size"] >= 4
+    assert answer["advice"]["kv_tokens"] > 35 * 10240
+    assert not any("offload" in key for key in answer["fix"])
+
+
+def test_a_starved_cache_and_unused_memory_are_pointed_out_only_where_they_are(planned):
+    def remarks(*arguments):
+        answer = planned(
+            str(ROOT / "benchmarks/jobs/grpo-8b-long.yaml"), *arguments, model=None, gpu_memory=79.0
+        )
+        return " ".join(answer["remarks"]), answer["advice"]["changes"]
+
+    said, changes = remarks("rollout.gpu_memory_utilization=0.3")
+    assert "KV cache is starved" in said and "unused that would speed up gen" in said
+    assert remarks("rollout.gpu_memory_utilization=0.3", *overrides(changes))[0] == ""
+
+
+def test_the_advice_stays_within_the_nodes_host_memory(planned):
+    small = {"gpus": 4, "gpu_memory": 48.0}
+    free = planned(**small)["advice"]["host_gib"]
+    bound = planned(**small, host_memory=free - 1)
+    assert bound["advice"] is None or bound["advice"]["host_gib"] <= free - 1
+    assert "a node must have" in planned(**small, as_json=False)
+    assert "host memory" in planned(*OFFLOADED, gpu_memory=79.0, host_memory=40.0)["obstacles"][0]
+
+
+def test_the_gpu_and_its_links_set_the_times(planned):
+    def update(**flags):
+        return planned(gpu_memory=79.0, **flags)["phases"]["update_actor"]["parts_seconds"]
+
+    assert update(gpu_name="a100")["compute"] == pytest.approx(update()["compute"] * 989 / 312, rel=0.01)
+    assert update(link_speed="PCIe")["communication"] == update(link_speed="32")["communication"] > 1
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{"gpu_name": "T4"}, *({"link_speed": text} for text in ("fast", "0", "-1", "nan", "inf", "", "50GB"))],
+)
+def test_an_unknown_gpu_or_speed_is_refused_with_the_choices(planned, flags):
+    with pytest.raises(InputError, match=r"H100|nvlink"):
+        planned(**flags)
 
 
 def test_the_parts_add_up(planned):
     for phase in planned(gpu_memory=79.0)["phases"].values():
         assert sum(phase["parts_gib"].values()) == pytest.approx(phase["peak_gib"], abs=0.01)
+        assert sum(phase["parts_seconds"].values()) == pytest.approx(phase["seconds"], abs=0.01)
 
 
 def test_the_host_is_judged_only_for_this_machine(planned, monkeypatch):

@@ -1,7 +1,7 @@
 """A step's generation: which requests each engine gets, and the replay of the slowest engine."""
 
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from trainer.config.roles import engine_ranks, estimator_spec, round_size
 from trainer.config.schema import Config
 from tuner.estimate.time.engine import run_seconds, schedule_seconds
 from tuner.estimate.time.results import EngineSpeed, EngineState, Generation
-from tuner.estimate.time.scheduler import RequestSize, Schedule, SchedulerLimits, replay, sampled_replay
+from tuner.estimate.time.sampling import sampled_replay
+from tuner.estimate.time.scheduler import RequestSize, Schedule, SchedulerLimits, replay
 
 TIMELINE_POINTS = 64
 
@@ -35,6 +36,37 @@ def rounds_of(config: Config, lengths: Lengths) -> list[Round]:
     return sampled + [Round(0, batch, 1, engines)] * ("greedy_rollout" in estimator_spec(config).needs)
 
 
+class Deal:
+    """A round's requests, as ``Rollouts`` deals them to the engines without the responses' lengths."""
+
+    def __init__(self, lengths: Lengths, each: Round) -> None:
+        chosen = (each.first + np.arange(each.prompts)) % len(lengths.prompts)
+        prompts = np.array(lengths.prompts)[chosen]
+        responses = np.array(lengths.responses).reshape(len(lengths.prompts), -1)[chosen, : each.n].ravel()
+        alike = np.full_like(responses, responses.max())
+        self._owners = owners = place(
+            prompts, alike, each.engines, balance_window=each.prompts, together=True
+        )
+        groups = np.arange(len(responses)) // each.n
+        self._sizes = np.stack([groups, prompts[groups], responses], 1)
+        longest = np.zeros(each.engines)
+        np.maximum.at(longest, owners, responses)
+        sums = (responses, responses * (prompts[groups] + responses / 2), prompts[groups] / each.n)
+        #: For each engine: its longest response, its decoded tokens, the tokens that they read, its prompts.
+        self._loads = np.stack([longest, *(np.bincount(owners, part, each.engines) for part in sums)], 1)
+        self.requests = cache(self._requests_of)
+
+    def slowest_first(self, speed: EngineSpeed) -> list[int]:
+        """The engines, from the one that would take longest if no request had to wait."""
+        per_sequence = (speed.steps[-1] - speed.steps[0]) / speed.sequences[-1]
+        seconds = self._loads @ (speed.steps[0], per_sequence, speed.context, speed.prefill)
+        order: list[int] = np.argsort(-seconds, kind="stable").tolist()
+        return order
+
+    def _requests_of(self, engine: int) -> list[RequestSize]:
+        return [RequestSize(*size) for size in self._sizes[self._owners == engine].tolist()]
+
+
 class Replayer:
     """Replays generations of one batch's lengths, and keeps the schedules that it has worked out.
 
@@ -44,13 +76,17 @@ class Replayer:
 
     def __init__(self, lengths: Lengths, engines: int = 2, requests: int = 256) -> None:
         self._lengths, self._engines, self._requests = lengths, engines, requests
-        self._dealt, self._replay = cache(self._deal), lru_cache(maxsize=1024)(self._replay_engine)
+        self._dealt, self._replay = (
+            cache(partial(Deal, lengths)),
+            lru_cache(maxsize=1024)(self._replay_engine),
+        )
 
     def schedule(self, config: Config, limits: SchedulerLimits, speed: EngineSpeed) -> Schedule:
         """The step's rounds in turn. All engines wait for the slowest at the end of each."""
         slowest = []
         for each in rounds_of(config, self._lengths):
-            replayed = (self._of_engine(each, engine, limits) for engine in self._suspects(each, speed))
+            suspects = self._dealt(each).slowest_first(speed)[: self._engines]
+            replayed = (self._of_engine(each, engine, limits) for engine in suspects)
             slowest.append(max(replayed, key=lambda schedule: schedule_seconds(schedule, speed)))
         return Schedule.joined(slowest)
 
@@ -82,7 +118,7 @@ class Replayer:
 
     def _of_engine(self, each: Round, engine: int, limits: SchedulerLimits) -> Schedule:
         """Limits that the requests cannot reach are dropped first, so that settings share their replays."""
-        requests = self._dealt(each)[0][engine]
+        requests = self._dealt(each).requests(engine)
         limits = replace(limits, max_sequences=min(limits.max_sequences, max(1, len(requests))))
         roomy = self._replay(each, engine, replace(limits, cache_tokens=None))
         if limits.cache_tokens is None or roomy.cached.max(initial=0) <= limits.cache_tokens:
@@ -90,34 +126,7 @@ class Replayer:
         return self._replay(each, engine, limits)
 
     def _replay_engine(self, each: Round, engine: int, limits: SchedulerLimits) -> Schedule:
-        return sampled_replay(self._dealt(each)[0][engine], limits, self._requests)
-
-    def _suspects(self, each: Round, speed: EngineSpeed) -> list[int]:
-        """The engines that would take longest if no request had to wait."""
-        per_sequence = (speed.steps[-1] - speed.steps[0]) / speed.sequences[-1]
-        seconds = self._dealt(each)[1] @ (speed.steps[0], per_sequence, speed.context, speed.prefill)
-        slowest_first: list[int] = np.argsort(-seconds, kind="stable")[: self._engines].tolist()
-        return slowest_first
-
-    def _deal(self, each: Round) -> tuple[list[list[RequestSize]], np.ndarray]:
-        """Each engine's requests, as ``Rollouts`` deals them without knowing the responses' lengths.
-
-        With them come its longest response, its decoded tokens, the tokens that those read, and its prompts.
-        """
-        chosen = (each.first + np.arange(each.prompts)) % len(self._lengths.prompts)
-        prompts = np.array(self._lengths.prompts)[chosen]
-        groups = np.array(self._lengths.responses).reshape(len(self._lengths.prompts), -1)
-        responses = groups[chosen, : each.n].ravel()
-        alike = np.full_like(responses, responses.max())
-        owners = place(prompts, alike, each.engines, balance_window=each.prompts, together=True)
-        requests: list[list[RequestSize]] = [[] for _ in range(each.engines)]
-        group_of = np.arange(len(responses)) // each.n
-        for owner, *size in np.stack([owners, group_of, prompts[group_of], responses], 1).tolist():
-            requests[owner].append(RequestSize(*size))
-        longest = np.zeros(each.engines)
-        np.maximum.at(longest, owners, responses)
-        sums = (responses, responses * (prompts[group_of] + responses / 2), prompts[group_of] / each.n)
-        return requests, np.stack([longest, *(np.bincount(owners, part, each.engines) for part in sums)], 1)
+        return sampled_replay(self._dealt(each).requests(engine), limits, self._requests)
 
 
 def _timeline(schedule: Schedule, speed: EngineSpeed) -> list[EngineState]:

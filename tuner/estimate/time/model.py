@@ -64,7 +64,7 @@ class TimeModel:
             time = self.pass_work(config, phase).time(self.rates)
 
         def forward_seconds(name: RoleName) -> float:
-            tokens = self._counter.computed_tokens(built[name]) / config.world_size
+            tokens = self._counter.fewest_tokens(config, built[name])
             return tokens * self.shapes[name].flops_per_token(language_head=False) / self.rates.flops
 
         order = [name for name in phases(config) if name == Phase.GEN or PHASE_ROLE.get(name) in built]

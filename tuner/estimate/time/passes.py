@@ -144,9 +144,9 @@ class PassWork:
     def _flop(self) -> float:
         shape, size = self.layout.shape, self.size
         per_token = shape.flops_per_token(language_head=False)
-        # In the last layer, a token that predicts nothing only supplies its query, key and value.
+        # In our last layer, a token that predicts nothing only supplies its query, key and value.
         projections = 2 * shape.hidden * (shape.heads + 2 * shape.kv_heads) * shape.head_dim
-        skipped = max(0.0, size.tokens - size.outputs) * (per_token / shape.layers - projections)
+        skipped = max(0.0, size.tokens - size.outputs) * (per_token / shape.layers - projections) * shape.fast
         # Recomputation stops before a layer's last product, whose result the backward pass does not need.
         spared = self._recomputed * size.tokens * shape.layers * 2 * shape.hidden * shape.intermediate
         layers = (size.tokens * per_token - skipped) * self._runs - spared

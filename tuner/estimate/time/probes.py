@@ -63,7 +63,8 @@ def fullest_probes(sequences: int, limits: SchedulerLimits, longest: int) -> tup
 
 
 def _alike(count: int, prompt: int, response: int, first: int = 0) -> Probe:
-    return tuple(RequestSize(first + group, prompt, response) for group in range(count))
+    """Every other prompt is a token shorter, since a batch with no padding can take a faster path."""
+    return tuple(RequestSize(first + at, max(1, prompt - at % 2), response) for at in range(count))
 
 
 def _slack(limits: SchedulerLimits) -> int:

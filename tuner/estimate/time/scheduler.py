@@ -4,7 +4,7 @@ import heapq
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -14,7 +14,6 @@ from trainer.config.roles import engine_spec
 from trainer.config.schema import Config
 
 BLOCK_TOKENS = 16  # a paged cache is handed out, and shared, in whole blocks
-FEWEST_AT_ONCE = 8  # sequences of the greatest length, and prompts, that a sampled replay keeps
 Floats = NDArray[np.float64]
 
 
@@ -78,36 +77,6 @@ class Schedule:
 def replay(requests: Sequence[RequestSize], limits: SchedulerLimits) -> Schedule:
     """Schedule the requests as the engine would, which learns a response's length only when it ends."""
     return _PagedScheduler(requests, limits).run() if limits.paged else _padded_batches(requests, limits)
-
-
-def sampled_replay(requests: Sequence[RequestSize], limits: SchedulerLimits, most: int) -> Schedule:
-    """Replay about ``most`` of the requests on an engine that is as much smaller, and scale the result up.
-
-    The sample has the longest response. The smaller engine still runs enough sequences to behave alike.
-    """
-    longest = max(requests, key=lambda request: request.response, default=RequestSize(0, 1, 1))
-    groups = list(dict.fromkeys(request.group for request in requests))
-    at_once = min(
-        limits.max_sequences, (limits.cache_tokens or math.inf) / (longest.prompt + longest.response)
-    )
-    every = int(min(len(requests) / most, at_once / FEWEST_AT_ONCE, len(groups) / FEWEST_AT_ONCE))
-    if every < 2:
-        return replay(requests, limits)
-    every = 1 << every.bit_length() - 1  # so that most settings of an engine replay the same sample
-    kept = set(groups[groups.index(longest.group) % every :: every])
-    sample = [request for request in requests if request.group in kept]
-    scale = sum(request.response for request in requests) / sum(request.response for request in sample)
-    smaller = replace(
-        limits,
-        max_sequences=math.ceil(limits.max_sequences * len(sample) / len(requests)),
-        max_batched_tokens=math.ceil(limits.max_batched_tokens / scale),
-        cache_tokens=limits.cache_tokens and round(limits.cache_tokens / scale),
-    )
-    part = replay(sample, smaller)
-    counts = (scale * each for each in (part.running, part.context, part.prefill, part.waiting, part.cached))
-    running, context, prefill, waiting, cached = counts
-    preemptions = round(scale * part.preemptions)
-    return Schedule(part.steps, running, context, prefill, waiting, cached, len(requests), preemptions)
 
 
 def _padded_batches(requests: Sequence[RequestSize], limits: SchedulerLimits) -> Schedule:

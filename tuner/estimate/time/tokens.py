@@ -41,7 +41,6 @@ class TokenCounter:
         prompts, n = np.array(lengths.prompts), len(lengths.responses) // len(lengths.prompts)
         responses = np.array(lengths.responses).reshape(-1, n)
         self._prompt, self._response = float(prompts.mean()), float(responses.mean())
-        self._whole_tokens, self._shared_tokens = lengths.tokens, int(prompts.sum() + responses.sum())
         self._prompts = prompts[:SAMPLED_PROMPTS]
         self._groups = responses[:SAMPLED_PROMPTS].sum(axis=1)
         totals = np.sort((prompts[:, None] + responses).ravel())
@@ -49,9 +48,11 @@ class TokenCounter:
         self._longest_of, self._pieces = cache(self._expected_longest), cache(self._pieces_under)
         self._attention = cache(self._mean_attention)
 
-    def computed_tokens(self, role: RoleConfig) -> float:
-        """The fewest tokens that all ranks together run in a pass of this model."""
-        return self._shared_tokens if role.model.share_prompts else self._whole_tokens
+    def fewest_tokens(self, config: Config, role: RoleConfig) -> float:
+        """What a rank runs in a pass of this model, however its micro-batches are cut."""
+        n = config.actor_rollout_ref.rollout.n
+        group = n * self._response + self._prompt * (1 if role.model.share_prompts else n)
+        return group * config.data.train_batch_size / config.world_size
 
     def size(self, config: Config, phase: str, role: RoleConfig, shape: Shape) -> PassSize:
         """The pass as ``MicroBatchPlanner`` would cut it on an average rank."""

@@ -1,5 +1,7 @@
 """The model of the scheduler, and fitting an engine's speed to probes."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,8 @@ from trainer.config.rehearsal import LogNormal
 from tuner.estimate.time.engine import fitted_speed, schedule_seconds
 from tuner.estimate.time.probes import Probes, fullest_probes
 from tuner.estimate.time.results import EngineSpeed
-from tuner.estimate.time.scheduler import RequestSize, SchedulerLimits, replay, sampled_replay
+from tuner.estimate.time.sampling import sampled_replay
+from tuner.estimate.time.scheduler import RequestSize, SchedulerLimits, replay
 
 LONGEST = 1024 + 8192
 #: An 8B model on an H100, whose step is flat until its products take longer than reading the weights.
@@ -66,11 +69,14 @@ def test_a_smaller_cache_preempts_and_takes_longer_but_generates_every_token(bur
         assert wanted <= schedule.steps @ schedule.running < wanted + burst * len(requests)
 
 
-@pytest.mark.parametrize("settings", [limits(10**6), limits(10**6, 1024), limits(300_000, 1024)])
+@pytest.mark.parametrize(
+    "settings", [limits(10**6), limits(10**6, 1024), limits(300_000, 1024), limits(60_000)]
+)
 def test_a_sample_of_a_large_engine_takes_about_as_long_as_all_of_it(settings):
     requests = batch(256)
-    whole, sample = replay(requests, settings), sampled_replay(requests, settings, 256)
-    assert len(sample.steps) < len(whole.steps)
+    with mock.patch("tuner.estimate.time.sampling.replay", wraps=replay) as replayed:
+        whole, sample = replay(requests, settings), sampled_replay(requests, settings, 256)
+    assert sum(len(call.args[0]) for call in replayed.call_args_list) <= len(requests) / 4
     assert schedule_seconds(sample, SPEED) == pytest.approx(schedule_seconds(whole, SPEED), rel=0.08)
 
 
