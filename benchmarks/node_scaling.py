@@ -73,7 +73,7 @@ def plan_seconds(nodes: int, prompts: int) -> float:
     began = time.process_time()
     job = load(nodes, prompts)
     for gib in (GPU_GIB, 24.0):
-        Plan.of(job, Machine(gib, "assumed")).as_text()
+        Plan.of(job, Machine(gib, "assumed"))
     return time.process_time() - began
 
 

@@ -75,7 +75,8 @@ def test_the_public_commands_and_flags():
     assert flags == {
         "search": JOB | MEASURING | {"--space", "--trials", "--budget", "--out"},
         "train": JOB | MEASURING | {"--lengths"},
-        "plan": JOB | {"--gpu-memory", "--json"},
+        "plan": JOB
+        | {"--gpu-memory", "--gpu-name", "--host-memory", "--link-speed", "--network-speed", "--json"},
         "config": JOB,
         "export": {"--format", "--changed-only"},
         "report": set(),
