@@ -15,6 +15,7 @@ from trainer.config.roles import phases
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.pretrained.checks import checked_shapes
+from tuner.estimate.memory.correction import CorrectedMemory
 from tuner.estimate.memory.model import MemoryModel
 from tuner.records import StudyRecord, load_study
 
@@ -35,16 +36,15 @@ def errors(study: StudyRecord) -> dict[str, list[tuple[float, float]]]:
     """For each measurement of each phase, the relative errors of the prior and of the corrected model."""
     shapes = checked_shapes(study.job)
     gpu_gib, trials = study.hardware.card_gib or study.hardware.host_gib, measurements(study)
-    found = defaultdict(list)
+    model, found = MemoryModel(shapes, gpu_gib), defaultdict(list)
     for at, (config, needs) in enumerate(trials):
-        model = MemoryModel(shapes, gpu_gib)
-        prior = model.phases(config)
-        for other, others_needs in trials[:at] + trials[at + 1 :]:
-            for name, need in others_needs.items():
-                model.observe(other, name, need)
-        corrected = model.phases(config)
+        others = trials[:at] + trials[at + 1 :]
+        corrected = CorrectedMemory(
+            (name, model.phase(other, name), need) for other, each in others for name, need in each.items()
+        )
         for name, need in needs.items():
-            found[name].append((prior[name].need_gib / need - 1, corrected[name].need_gib / need - 1))
+            prior = model.phase(config, name)
+            found[name].append((prior.need_gib / need - 1, corrected.predict(name, prior)[0] / need - 1))
     return found
 
 

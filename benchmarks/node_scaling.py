@@ -21,9 +21,10 @@ from tuner.estimate.plan import Machine, Plan
 from tuner.launch.node import NodeReport
 from tuner.records import Hardware
 from tuner.search.describe import new_study
-from tuner.search.driver import Goal, Search
+from tuner.search.driver import Search
 from tuner.search.folder import open_folder
 from tuner.search.runner import TrialRunner
+from tuner.search.trials import Goal
 from tuner.space.definition import load_definition
 from tuner.space.ranges import Ranges
 from tuner.space.space import Space
@@ -46,7 +47,9 @@ class InstantPool:
     def clock(self) -> float:
         return time.process_time() - self._paused
 
-    def run(self, request: TrialRequest, log: Path, *, fresh: bool = False) -> Outcome:
+    def run(
+        self, request: TrialRequest, log: Path, *, fresh: bool = False, on_phase: object = None
+    ) -> Outcome:
         json.dumps(request.model_dump(mode="json"))  # as the launcher does, to send it
         began, config = time.process_time(), request.config
         memory, results = self._model.phases(config), {}
@@ -99,9 +102,9 @@ def search_seconds(nodes: int, prompts: int) -> float:
     study = new_study("scaling", "tuner search", space, rehearsal, hardware)
     with (
         tempfile.TemporaryDirectory() as path,
-        open_folder(Path(path), study, definition, pool.clock) as folder,
+        open_folder(Path(path), study, space, pool.clock) as folder,
     ):
-        Search(folder, space, TrialRunner(pool, Path(path), rehearsal, pool.clock), Goal(TRIALS)).run()
+        Search(folder, TrialRunner(pool, Path(path), rehearsal, pool.clock), Goal(TRIALS)).run()
     assert folder.study.result and len(folder.study.trials) == TRIALS
     return pool.clock() - began
 

@@ -5,7 +5,7 @@ import io
 import json
 import shlex
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from trainer.config.schema import Config
 from trainer.config.secrets import masked, masked_argument, redact
 from trainer.errors import InputError
 from trainer.system.files import replace_file
+from tuner.estimate.time.rates import Links
 from tuner.trials.protocol import PhaseResult, Status
 
 FORMAT_VERSION = 1
@@ -58,6 +59,7 @@ class Hardware(BaseModel):
     card_gib: float | None  # the size of the target GPU; on CPU, the limit per rank if there is one
     headroom_gib: float  # withheld from every trial but the first
     host_gib: float  # of the machine that was measured
+    links: Links = Links()  # from which communication is projected
     target_host_gib: float | None = None  # from ``--host-memory``; see ``StudyRecord.target_host_gib``
 
     @property
@@ -143,6 +145,7 @@ class Repeat(BaseModel):
 
     seconds: float
     phases: dict[str, PhaseResult]
+    part: float = 1.0
 
 
 class ConfirmationRecord(BaseModel):
@@ -271,6 +274,13 @@ class StudyRecord(Summary):
         return {check.trial for check in self.checks if check.status != "ok"}
 
     @property
+    def verifications(self) -> list[CheckRecord]:
+        """The worst-case checks, and each failure in the confirmation runs as one more check that failed."""
+        fields = {"trial", "status", "cause", "failed_phase"}
+        failed = [CheckRecord(**run.model_dump(include=fields)) for run in self.finals if run.status != "ok"]
+        return [*self.checks, *failed]
+
+    @property
     def failed_late(self) -> bool:
         """Whether a config has passed its trial, and then failed a check or the confirmation runs."""
         return bool(self.unsafe) or any(record.status != "ok" for record in self.finals)
@@ -339,6 +349,11 @@ def _masked_command(command: str, job: Config) -> str:
         return redact(command, job)
     safe = [masked_argument(argument, job) for argument in arguments]
     return command if safe == arguments else shlex.join(safe)
+
+
+def highest(figures: Iterable[float | None]) -> float | None:
+    """The largest of the figures that are known, or None."""
+    return max((figure for figure in figures if figure is not None), default=None)
 
 
 def foreign_file_error(file: Path) -> InputError:

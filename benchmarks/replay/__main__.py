@@ -4,7 +4,7 @@
     python -m benchmarks.replay replay table.json                                                 # anywhere
 
 ``record`` measures each phase over a small grid, all phases at once, and resumes if it is stopped.
-``replay`` runs the tuner's proposer, plain TPE and random search against that table. All three begin with
+``replay`` runs the phase sampler, plain TPE and random search against that table. All three begin with
 the job's own settings, keep their workers warm, pay for a start after a failure or a new engine, and are
 stopped as soon as they are within 2%. Only the tuner reuses phases and avoids restarts: that is its method.
 """

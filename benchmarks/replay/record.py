@@ -10,12 +10,15 @@ from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.rollout.settings import engine_settings
 from trainer.specs.phases import BATCHING_KEYS, ENGINE_PHASES
 from trainer.system.files import replace_file
-from tuner.estimate.memory.model import MemoryModel
+from tuner.estimate.memory.correction import CorrectedMemory
+from tuner.estimate.memory.model import MemoryModel, PhaseMemory
 from tuner.records import Knobs
-from tuner.search.observations import MARGIN
 from tuner.search.runner import Pool
 from tuner.space.space import Space
 from tuner.trials.protocol import TrialRequest
+
+#: A setting is run only if it is estimated to leave this fraction of the GPU free.
+MARGIN = 0.02
 
 
 def record(table: Table, file: Path, pool: Pool) -> None:
@@ -29,7 +32,8 @@ def record(table: Table, file: Path, pool: Pool) -> None:
         lengths=Lengths.typical(table.job),
     )
     knobs, engine = space.own, None
-    while pending := dict(_pending(table, space, model, knobs)):
+    measured: list[tuple[str, PhaseMemory, float]] = []
+    while pending := dict(_pending(table, space, model, CorrectedMemory(measured), knobs)):
         for setting in pending.values():
             knobs = knobs | setting
         config, began = space.config(knobs), time.monotonic()
@@ -40,7 +44,7 @@ def record(table: Table, file: Path, pool: Pool) -> None:
         for phase, result in (outcome.steps[0] if outcome.steps else {}).items():
             table.results[cell(space, phase, knobs)] = result
             if result.need_gib is not None:
-                model.observe(config, phase, result.need_gib)
+                measured.append((phase, model.phase(config, phase), result.need_gib))
         if outcome.status == "oom":
             for phase in [outcome.failed_phase] if outcome.failed_phase in BATCHING_KEYS else ENGINE_PHASES:
                 table.results[cell(space, phase or "", knobs)] = None
@@ -54,17 +58,17 @@ def record(table: Table, file: Path, pool: Pool) -> None:
     replace_file(file, table.model_dump_json(indent=1))
 
 
-def _pending(table: Table, space: Space, model: MemoryModel, knobs: Knobs) -> Iterator[tuple[str, Knobs]]:
+def _pending(
+    table: Table, space: Space, model: MemoryModel, corrected: CorrectedMemory, knobs: Knobs
+) -> Iterator[tuple[str, Knobs]]:
     """For each phase, its next setting that is not in the table. An OOM would cost a restart."""
     for phase in space.phases:
         for setting in settings(space, phase):
             name, config = cell(space, phase, knobs | setting), space.config(knobs | setting)
             if name in table.results:
                 continue
-            needs = model.phases(config)
-            need = max(
-                needs[each].need_gib for each in (ENGINE_PHASES if phase in ENGINE_PHASES else [phase])
-            )
+            affected = ENGINE_PHASES if phase in ENGINE_PHASES else [phase]
+            need = max(corrected.predict(each, model.phase(config, each))[0] for each in affected)
             starved = phase in ENGINE_PHASES and model.engine_problem(config)
             if not starved and need <= model.gpu_gib * (1 - MARGIN):
                 yield phase, setting

@@ -10,12 +10,16 @@ from typing import NamedTuple
 import optuna
 
 from benchmarks.replay.table import Table, cell, pool_generation, settings
-from trainer.config.rehearsal import Lengths
+from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.specs.phases import Phase
-from tuner.estimate.memory.model import MemoryModel
-from tuner.records import Knobs
-from tuner.search.observations import MAX_RETRIES, Limits
-from tuner.search.proposer import Proposer
+from tuner.records import Knobs, TrialRecord
+from tuner.search.describe import new_study
+from tuner.search.models import Models
+from tuner.search.observations import MAX_RETRIES
+from tuner.search.priors import Priors
+from tuner.search.selection import Selection
+from tuner.search.study import OptunaStudy
+from tuner.search.trials import completed
 from tuner.space.space import Space
 from tuner.trials.protocol import Outcome, PhaseResult
 
@@ -55,22 +59,23 @@ class Replay:
     def run(self, knobs: Knobs, phases: tuple[str, ...]) -> Outcome:
         """Look up a trial's outcome. The first trial has no headroom withheld, as in a search."""
         room = self.usable if self.spent else math.inf
-        engine = self.space.inputs(Phase.GEN, knobs)
+        engine, start = self.space.inputs(Phase.GEN, knobs), 0.0
         if phases and engine != self._engine:
             first, *restarts = self.table.starts
-            self.spent += statistics.median(restarts) if self.spent and restarts else first
+            start = statistics.median(restarts) if self.spent and restarts else first
+            self.spent += start
             self._engine = engine
         results: dict[str, PhaseResult] = {}
         for phase in phases:
             result = self.table.results[cell(self.space, phase, knobs)]
             if result is None or (result.need_gib or 0) > room:
                 self._engine = None
-                return Outcome(status="oom", failed_phase=phase, steps=[results])
+                return Outcome(status="oom", failed_phase=phase, steps=[results], start_seconds=start)
             self.spent += result.seconds * result.share * (1 if phase == Phase.GEN else self._with_warm_up)
             results[phase] = result.model_copy(
                 update={"seconds": result.seconds * self._noise.gauss(1, NOISE)}
             )
-        return Outcome(status="ok", steps=[results])
+        return Outcome(status="ok", steps=[results], start_seconds=start)
 
     def _seconds(self, phase: str, knobs: Knobs) -> float:
         result = self.table.results[cell(self.space, phase, knobs)]
@@ -79,17 +84,26 @@ class Replay:
 
 
 def tuner_effort(replay: Replay) -> Effort:
-    """Replay this project's search."""
-    space, gpu_gib = replay.space, replay.table.hardware.card_gib or math.inf
-    model = MemoryModel(space.ranges.shapes, gpu_gib)
-    proposer = Proposer(space, model, Lengths.typical(space.job), Limits(replay.usable), replay.seed)
-    for _ in range(MAX_TRIALS):
-        proposal = proposer.propose(remaining=MAX_TRIALS)
-        if not proposal or proposal.origin == "combined":  # nothing is left to measure
-            break
-        proposer.tell(proposer.score(proposal, replay.run(proposal.knobs, proposal.to_measure)))
-        if (incumbent := proposer.planner.incumbent()) and replay.good_enough(incumbent.knobs):
+    """Replay the phase sampler, which measures only the phases that no earlier trial has."""
+    space, hardware = replay.space, replay.table.hardware
+    priors = Priors(space, Lengths.typical(space.job), hardware)
+    record = new_study("replay", "", space, Rehearsal(), hardware)
+    record.job = record.job.with_values({"trainer.seed": replay.seed})
+    study = OptunaStudy(record, priors, "phase")
+    for number in range(MAX_TRIALS):
+        selection = Selection(Models(priors, record.trials, []))
+        if selection.combination and replay.good_enough(selection.combination):
             return Effort(replay.spent)
+        if not number:
+            study.ask_for(space.own)
+        if (knobs := study.ask(selection.seen.is_new) if number else space.own) is None:
+            break
+        known, began = selection.seen.known(knobs), replay.spent
+        begun = TrialRecord(number=number, knobs=knobs, status="interrupted", phases=known, reused=[*known])
+        outcome = replay.run(knobs, selection.seen.unknown(knobs))
+        begun.seconds = replay.spent - began
+        record.trials.append(completed(begun, outcome, priors))
+        study.tell(record.trials[-1])
     return Effort(math.inf, gave_up=True)
 
 

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
+from itertools import product
 
 from pydantic import BaseModel
 
@@ -12,9 +13,6 @@ from trainer.pretrained.checks import checked_shapes
 from trainer.specs.phases import BATCHING_KEYS, ENGINE_PHASES, UPDATES, Phase
 from tuner.estimate.memory.model import MemoryModel
 from tuner.records import Hardware, Knobs
-from tuner.search.costs import Costs
-from tuner.search.observations import Limits, Observations
-from tuner.search.settings import merged
 from tuner.space.definition import Choice, Definition
 from tuner.space.knobs import KEYS
 from tuner.space.ranges import Ranges
@@ -52,7 +50,8 @@ def cell(space: Space, phase: str, knobs: Knobs) -> str:
 def settings(space: Space, phase: str) -> list[Knobs]:
     """Each distinct setting of a phase, as the keys that it chooses. The job's own comes first."""
     keys = space.owned(Phase.GEN if phase in ENGINE_PHASES else phase)
-    grid = merged([space.own], *([{key: value} for value in space.values[key]] for key in keys))
+    combinations = product(*(space.values[key] for key in keys))
+    grid = [space.own | dict(zip(keys, values, strict=True)) for values in combinations]
     cells = {cell(space, phase, knobs): knobs for knobs in [space.own, *grid]}
     return [{key: knobs[key] for key in keys} for knobs in cells.values()]
 
@@ -64,12 +63,12 @@ def pool_generation(table: Table, space: Space) -> Table:
     get their median time, and so do two settings if the one with the smaller cache measured faster.
     """
     model = MemoryModel(space.ranges.shapes, table.hardware.card_gib or math.inf)
-    costs = Costs(Observations(space, model, Limits(math.inf)), Lengths.typical(space.job))
+    batch = Lengths.typical(space.job).tokens / space.job.world_size  # a larger cache stays empty
     pooled, alike = table.model_copy(deep=True), defaultdict(list)
     engines = (space.own | setting for setting in settings(space, Phase.GEN))
     for knobs in sorted(engines, key=lambda knobs: model.kv_tokens(space.config(knobs))):
         if result := pooled.results[cell(space, Phase.GEN, knobs)]:
-            alike[costs.generation(knobs)].append(result)
+            alike[min(batch, model.kv_tokens(space.config(knobs)))].append(result)
     groups: list[list[PhaseResult]] = []
     for group in alike.values():
         while groups and _median_seconds(groups[-1]) < _median_seconds(group):

@@ -9,13 +9,15 @@ from trainer.config.rehearsal import Rehearsal
 from trainer.config.roles import batching, phases, roles
 from trainer.pretrained.model_config import load_shape
 from trainer.rollout.settings import engine_settings
+from trainer.specs.families import Shape
 from trainer.specs.phases import BATCHING_KEYS, PHASE_ROLE, UPDATES
 from tuner.estimate.memory.model import MemoryModel
 from tuner.records import Hardware
 from tuner.search.describe import new_study
-from tuner.search.driver import Goal, Search
+from tuner.search.driver import Search
 from tuner.search.folder import open_folder
 from tuner.search.runner import TrialRunner
+from tuner.search.trials import Goal
 from tuner.space.definition import load_definition
 from tuner.space.ranges import Ranges
 from tuner.space.space import Space
@@ -30,6 +32,14 @@ def make_space(job="ppo-1.5b", *overrides, space="default", emulate=None):
     shapes = {name: load_shape(role.model) for name, role in roles(config).items()}
     emulated = config.world_size > 1 if emulate is None else emulate
     return Space(load_definition(str(space)), Ranges(config, shapes, emulated))
+
+
+def stored_space(study):
+    """The space of a stored study, with no need for its model's files."""
+    shapes = {role: Shape("llama", **sizes) for role, sizes in study.inputs.shapes.items()}
+    return Space(
+        load_definition("default"), Ranges(study.job, shapes, study.method.emulated), study.space.values
+    )
 
 
 class SimulatedPool:
@@ -53,7 +63,7 @@ class SimulatedPool:
     def kinds(self):
         return [request.kind for request in self.requests]
 
-    def run(self, request, log, *, fresh=False):
+    def run(self, request, log, *, fresh=False, on_phase=None):
         self.requests.append(request)
         start = START_SECONDS * (fresh or self._engine != engine_settings(request.config))
         deadline = math.inf if request.time_limit is None else self.now + request.time_limit
@@ -69,6 +79,9 @@ class SimulatedPool:
             name: phase.need_gib + (self.hunger - 1) * phase.parts["activations"]
             for name, phase in self.model.phases(config).items()
         }
+
+    def host_gib(self, config):
+        return self.model.host_gib(config) + 2.0
 
     def step_seconds(self, config, lengths):
         return sum(sum(self._seconds(config, lengths, phase)) for phase in phases(config))
@@ -89,9 +102,10 @@ class SimulatedPool:
                 offload_seconds=moves,
                 need_gib=needs[phase],
                 peak_gib=needs[phase] + 1,
+                node_host_gib=self.host_gib(config),
                 gave_up=seconds > request.give_up_after.get(phase, math.inf),
             )
-            self.now += seconds * (1 if phase == "gen" or request.kind == "steps" else 0.5)
+            self.now += seconds * request.part if request.kind == "steps" else min(seconds / 2, 4.0)
         total = sum(result.seconds for result in results.values())
         return Outcome(status="ok", steps=[results], step_seconds=[total] * (request.kind == "steps"))
 
@@ -99,10 +113,10 @@ class SimulatedPool:
         """Of computing, and of moves to and from the host."""
         rollout, ranks = config.actor_rollout_ref.rollout, config.world_size
         if phase == "gen":
-            mean = lengths.tokens / len(lengths.responses)
+            split, mean = rollout.tensor_model_parallel_size, lengths.tokens / len(lengths.responses)
             at_once = min(rollout.max_num_seqs, self.model.kv_tokens(config) / mean / 0.7)
-            waves = max(1.0, len(lengths.responses) / ranks / at_once)
-            return 8.0 * waves**0.6 * (2 if rollout.enforce_eager else 1), 0.0
+            waves = max(1.0, len(lengths.responses) * split / ranks / at_once)
+            return 8.0 * waves**0.6 * split**0.05 * (2 if rollout.enforce_eager else 1), 0.0
         role = roles(config).get(PHASE_ROLE[phase]) if phase in BATCHING_KEYS else None
         if role is None:
             return 0.05, 0.0
@@ -114,12 +128,21 @@ class SimulatedPool:
             recomputed = role.model.gradient_checkpointing_share * 0.27 + 0.03
             seconds *= 3 * (1 + recomputed * role.model.enable_gradient_checkpointing)
             seconds *= 1.8 if role.model.enable_activation_offload else 1
+        if (shards := role.fsdp.fsdp_size if role.fsdp.fsdp_size > 0 else ranks) > 1:
+            collectives = 1.0
+            if phase in UPDATES:
+                collectives += role.fsdp.reshard_after_forward * (1 if role.fsdp.backward_prefetch else 2)
+                collectives += 0 if role.fsdp.use_no_sync_for_gradient_accumulation else 2
+            seconds += max(1, tokens / size) * collectives * parameters * (1 - 1 / shards) / 2e12
+        seconds *= role.ulysses**0.05
         seconds *= (2 if role.fsdp.offload_policy else 1) * (1 if role.model.use_remove_padding else 2)
         offloaded = 4 * role.fsdp.param_offload + 8 * role.fsdp.optimizer_offload * (phase in UPDATES)
         return seconds, 2 * offloaded * parameters / ranks / 40e9
 
 
-def search(path, space, pool, trials=None, budget=math.inf, command="tuner search"):
+def search(
+    path, space, pool, trials=None, budget=math.inf, command="tuner search", sampler="phase", host_gib=None
+):
     """What ``tuner search`` does between reading its arguments and writing the report."""
     rehearsal = Rehearsal(random_weights=True, emulate=space.ranges.emulated)
     hardware = Hardware(
@@ -130,10 +153,11 @@ def search(path, space, pool, trials=None, budget=math.inf, command="tuner searc
         card_gib=pool.card_gib,
         headroom_gib=space.definition.settings.headroom_gib(pool.card_gib),
         host_gib=1024.0,
+        target_host_gib=host_gib,
     )
     began = pool.now
     new = new_study("simulated", command, space, rehearsal, hardware)
-    with open_folder(path, new, space.definition, lambda: pool.now - began) as folder:
+    with open_folder(path, new, space, lambda: pool.now - began) as folder:
         runner = TrialRunner(pool, path, rehearsal, pool.clock)
-        Search(folder, folder.stored_space(space), runner, Goal(trials, began + budget)).run()
+        Search(folder, runner, Goal(trials, began + budget, sampler=sampler)).run()
     return folder.study

@@ -7,7 +7,7 @@ import shlex
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -22,9 +22,13 @@ from tuner.cli.job import (
     EmulateOption,
     GpuMemoryOption,
     GpusOption,
+    HostMemoryOption,
     JobArgs,
+    LinkSpeedOption,
     ModelOption,
+    NetworkSpeedOption,
     WeightsOption,
+    links_from,
     rehearsal_from,
 )
 from tuner.cli.nodes import resolve_on_nodes
@@ -33,6 +37,10 @@ log = logging.getLogger(__name__)
 
 SpaceOption = Annotated[
     str, typer.Option("--space", metavar="NAME|FILE", help="quick, default, long-context, verl, or your own.")
+]
+SamplerOption = Annotated[
+    Literal["phase", "tpe", "random", "gp"],
+    typer.Option("--sampler", help="What proposes the trials: our phase-aware sampler, or one of Optuna's."),
 ]
 TrialsOption = Annotated[
     int | None,
@@ -57,27 +65,31 @@ def command(
     gpus: GpusOption = None,
     device: DeviceOption = None,
     space: SpaceOption = "default",
+    sampler: SamplerOption = "phase",
     trials: TrialsOption = None,
     budget: BudgetOption = None,
     out: OutOption = None,
     weights: WeightsOption = None,
     emulate: EmulateOption = False,
     gpu_memory: GpuMemoryOption = None,
+    host_memory: HostMemoryOption = None,
+    link_speed: LinkSpeedOption = None,
+    network_speed: NetworkSpeedOption = None,
 ) -> None:
     """Find the fastest settings that fit, and write best.yaml and report.html. The same command resumes."""
     # Every command imports this module, and the others must start without these.
     from tuner.launch.cluster import join_nodes
     from tuner.search.budget import parse_duration
     from tuner.search.describe import find_hardware, job_source, new_study
-    from tuner.search.driver import Goal
     from tuner.search.process import launch
+    from tuner.search.trials import Goal
     from tuner.space.definition import load_definition
     from tuner.space.ranges import Ranges
     from tuner.space.space import Space
     from tuner.trials.pool import WorkerPool
 
     allowed_seconds = math.inf if budget is None else parse_duration(budget)
-    definition = load_definition(space)
+    definition, links = load_definition(space), links_from(link_speed, network_speed)
     job = resolve_on_nodes(args, model, gpus, device, emulate=emulate)
     rehearsal = rehearsal_from(weights, emulate, gpu_memory, None, job.config)
     download_models(job.config, rehearsal)
@@ -89,6 +101,7 @@ def command(
         began = time.monotonic()  # downloads and late nodes cost neither the budget nor the reported time
         resolved = Space(definition, Ranges(job.config, checked_shapes(job.config), emulate))
         hardware = find_hardware(job.config, rehearsal, definition.settings)
+        hardware.target_host_gib, hardware.links = host_memory, links
         data = _data_fingerprint(job.config, rehearsal)
         folder = (out or Path("reports", _name(job.written.file, job.config))).expanduser()
         command_line = shlex.join(
@@ -98,7 +111,7 @@ def command(
         study = new_study(folder.resolve().name, command_line, resolved, rehearsal, hardware, data, source)
         for note in [f"Searching into {folder}.", *study.method.notes]:
             log.info("%s", note)
-        goal = Goal(trials, began + allowed_seconds, job.starter)
+        goal = Goal(trials, began + allowed_seconds, job.starter, sampler)
         launch(folder, study, resolved, rehearsal, goal, began, cluster)
 
 

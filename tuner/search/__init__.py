@@ -1,1 +1,1 @@
-"""The study: proposing configs, scoring them and choosing one."""
+"""The search: an Optuna study of short trials, and the verification of its best config."""

@@ -1,4 +1,4 @@
-"""Mirror a study into an Optuna database, which ``optuna.load_study`` and Optuna's dashboards open."""
+"""Write a study's trials to ``study.db``, which ``optuna.load_study`` and Optuna's dashboards open."""
 
 import json
 import sqlite3
@@ -8,56 +8,57 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 import optuna
-from optuna.distributions import CategoricalDistribution
-from optuna.trial import FrozenTrial, TrialState
+from optuna.distributions import distribution_to_json
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.pool import NullPool
 
 from trainer.errors import RunError
-from tuner.records import StudyRecord, TrialRecord, without_secrets
-from tuner.space.knobs import KNOBS
+from tuner.records import StudyRecord, without_secrets
+from tuner.search.parameters import Parameters
+from tuner.search.study import frozen
+from tuner.space.space import Space
 
-#: Running out of memory is a result: a complete trial that violates the constraint.
-_STATES = {
-    "ok": TrialState.COMPLETE,
-    "oom": TrialState.COMPLETE,
-    "host_oom": TrialState.COMPLETE,
-    "pruned": TrialState.PRUNED,
-}
 #: The user attribute by which the search knows its own trials from any that the user has added.
 _OWN_ATTRIBUTE = "memory_kind"
-_UPDATE = """
-    UPDATE trial_{kind}_attributes SET value_json = :value
-    WHERE key = :key AND value_json != :value AND trial_id = (
-        SELECT trial_id FROM trials JOIN studies USING (study_id)
-        WHERE study_name = :study AND number = :number
-    )
-"""
+_OWN_TRIALS = """SELECT trial_id FROM trials JOIN studies USING (study_id)
+    JOIN trial_user_attributes USING (trial_id) WHERE study_name = ? AND key = ? ORDER BY number"""
+_ATTRIBUTE = "REPLACE INTO trial_{}_attributes (trial_id, key, value_json) VALUES (?, ?, ?)"
+_PARAMETER = (
+    "REPLACE INTO trial_params (trial_id, param_name, param_value, distribution_json) VALUES (?, ?, ?, ?)"
+)
 
 
-def sync_database(file: Path, study: StudyRecord) -> None:
-    """Bring the search's own trials up to date, and leave all else in the file as it is.
+def sync_database(file: Path, study: StudyRecord, space: Space, first: int = 0) -> None:
+    """Bring the search's own trials up to date from number ``first`` on, and leave all else as it is.
 
-    Trials that the database lacks are added, so a kill between the two writes loses nothing.
+    A later check changes a trial's constraints, and Optuna's API cannot change a finished trial. So each
+    trial is added bare, and its parameters and attributes are written in SQL. That also updates old studies.
     """
-    study = without_secrets(study)
+    study, parameters = without_secrets(study), Parameters(space)
     with _reported(file):
         if not file.exists():
             _create(file, study.name)
         stored = _open(_storage(file), study.name)
-        numbers = [trial.number for trial in stored.trials if _OWN_ATTRIBUTE in trial.user_attrs]
-        for trial in study.trials[len(numbers) :]:
-            stored.add_trial(_frozen(trial, study))
-        # A later check can change a trial's constraint, and Optuna's API cannot change a finished trial.
         with closing(sqlite3.connect(file)) as connection, connection:
+            known = len(connection.execute(_OWN_TRIALS, (study.name, _OWN_ATTRIBUTE)).fetchall())
+            trials = {t.number: frozen(t, study, parameters) for t in study.trials[min(first, known) :]}
+            for record in study.trials[known:]:
+                trial, mark = trials[record.number], {_OWN_ATTRIBUTE: study.hardware.memory_kind}
+                bare = optuna.trial.create_trial(
+                    state=trial.state, value=trial.value, user_attrs=mark, constraints=trial.constraints
+                )
+                bare.datetime_start = datetime.now() - timedelta(seconds=record.seconds)
+                stored.add_trial(bare)
+            ids = [row[0] for row in connection.execute(_OWN_TRIALS, (study.name, _OWN_ATTRIBUTE))]
             connection.execute("PRAGMA secure_delete = ON")  # a cause that is replaced may quote a secret
-            for number, trial in zip(numbers, study.trials, strict=False):
-                for kind, key, value in (
-                    ("system", "constraints:fits", float(not _fits(trial, study))),
-                    ("user", "cause", trial.cause),
-                ):
-                    row = {"study": study.name, "number": number, "key": key, "value": json.dumps(value)}
-                    connection.execute(_UPDATE.format(kind=kind), row)
+            for number, trial in trials.items():
+                for kind, fields in (("user", trial.user_attrs), ("system", trial.system_attrs)):
+                    rows = [(ids[number], key, json.dumps(value)) for key, value in fields.items()]
+                    connection.executemany(_ATTRIBUTE.format(kind), rows)
+                for key, shape in trial.distributions.items():
+                    if space.active(key, study.trials[number].knobs):
+                        value = shape.to_internal_repr(trial.params[key])
+                        connection.execute(_PARAMETER, (ids[number], key, value, distribution_to_json(shape)))
 
 
 def forget_trials(file: Path, name: str) -> None:
@@ -109,28 +110,3 @@ def _storage(file: Path) -> optuna.storages.RDBStorage:
     # Given a connection, SQLAlchemy never parses the path, and without a pool it keeps no file open.
     options = {"creator": lambda: sqlite3.connect(file), "poolclass": NullPool}
     return optuna.storages.RDBStorage("sqlite:///", engine_kwargs=options)
-
-
-def _fits(trial: TrialRecord, study: StudyRecord) -> bool:
-    usable = study.hardware.usable_gib
-    crowded = trial.number == 0 and usable is not None and (trial.need_gib or 0) > usable
-    return trial.status in ("ok", "pruned") and not crowded and trial.number not in study.unsafe
-
-
-def _frozen(trial: TrialRecord, study: StudyRecord) -> FrozenTrial:
-    """Convert a trial to Optuna's form, with only the knobs that had an effect in it."""
-    state = _STATES.get(trial.status, TrialState.FAIL)
-    own = {key: study.job.value(key) for key in KNOBS}
-    params = {key: value for key, value in trial.knobs.items() if KNOBS[key].active(trial.knobs, own)}
-    choices = {key: dict.fromkeys([*study.space.values[key], own[key]]) for key in params}
-    frozen = optuna.trial.create_trial(
-        state=state,
-        value=None if state == TrialState.FAIL else trial.throughput or 0.0,
-        params=params,
-        distributions={key: CategoricalDistribution(list(values)) for key, values in choices.items()},
-        constraints={"fits": float(not _fits(trial, study))},
-        user_attrs=trial.model_dump(exclude={"number", "knobs", "phases", "predicted_gib"})
-        | {_OWN_ATTRIBUTE: study.hardware.memory_kind},
-    )
-    frozen.datetime_start = (frozen.datetime_complete or datetime.now()) - timedelta(seconds=trial.seconds)
-    return frozen

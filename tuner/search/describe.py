@@ -14,14 +14,11 @@ from trainer.specs.engines import ENGINES
 from trainer.specs.formats import stored_shape
 from tuner.hardware import host_memory_gib, list_gpus
 from tuner.records import Contents, Hardware, JobSource, Method, SpaceRecord, StudyRecord
-from tuner.search.observations import Limits
 from tuner.space.definition import Settings
 from tuner.space.space import Space
 
 _ENGINE_PACKAGES = tuple(engine.package for engine in ENGINES.values() if engine.package)
 _PACKAGES = ("tuner", "torch", "transformers", *_ENGINE_PACKAGES, "liger-kernel", "optuna")
-#: The fraction of the host's memory that the workers may plan to fill.
-_HOST_FRACTION = 0.9
 
 
 def find_hardware(job: Config, rehearsal: Rehearsal, settings: Settings) -> Hardware:
@@ -47,14 +44,6 @@ def find_hardware(job: Config, rehearsal: Rehearsal, settings: Settings) -> Hard
         headroom_gib=headroom,
         host_gib=round(host_memory_gib(), 1),
     )
-
-
-def limits_of(study: StudyRecord) -> Limits:
-    """The memory that a config must fit in, per rank and per node."""
-    host, ranks = study.hardware.host_gib * _HOST_FRACTION, study.job.trainer.n_gpus_per_node
-    if study.method.emulated:
-        host *= ranks  # the memory model sums over a node's ranks, and only one of them runs here
-    return Limits(study.hardware.usable_gib or host / ranks, host)
 
 
 def job_source(written: Written) -> JobSource:
@@ -116,8 +105,8 @@ def _stand_ins(job: Config, rehearsal: Rehearsal) -> list[str]:
         notes.append("Weights and rewards are random.")
     if rehearsal.emulate:
         notes.append(
-            f"Rank 0 of {job.world_size} is emulated: the network is not measured, knobs that trade "
-            "communication keep your values, and host memory is that of one rank."
+            f"Rank 0 of {job.world_size} is emulated. Its memory and compute are measured, and its "
+            "communication is projected from counted bytes and the speed of the links."
         )
     if job.trainer.device == "cpu":
         notes.append("On CPU, memory is a rank's resident size.")

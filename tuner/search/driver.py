@@ -1,36 +1,28 @@
-"""Run a study: propose trials, verify the best config, and write the result."""
+"""Run a study: fix its lengths, run trials, verify the best config, and write the result."""
 
 import logging
-import math
-from dataclasses import dataclass
 
-from trainer.config.rehearsal import Lengths
 from trainer.config.secrets import MASK
 from tuner.control import controlled_result
-from tuner.estimate.memory.model import MemoryModel
-from tuner.records import StudyRecord, TrialRecord
-from tuner.search import failure, lengths
+from tuner.records import SearchRecord, Stop, StudyRecord
+from tuner.search import failure
 from tuner.search.budget import MIN_ROUNDS, Budget, show_duration
-from tuner.search.describe import limits_of
+from tuner.search.explanation import reason_for, untried_knobs
 from tuner.search.folder import StudyFolder
-from tuner.search.observations import MAX_LATE_FAILURES
-from tuner.search.proposer import Proposal, Proposer
+from tuner.search.lengths import assumed_lengths, fix_lengths
+from tuner.search.priors import Priors
 from tuner.search.runner import TrialRunner
+from tuner.search.selection import Selection
+from tuner.search.study import importances
+from tuner.search.trials import Goal, TrialLoop
 from tuner.search.verdict import describe_result
 from tuner.search.verification import Verification, discard_repeats
-from tuner.space.space import Space
-from tuner.trials.protocol import BROKEN, Outcome
+from tuner.trials.protocol import BROKEN
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Goal:
-    """When a search stops, and whether its job is the starter job."""
-
-    trials: int | None = None  # None: until nothing is promising
-    deadline: float = math.inf  # on the trial runner's clock
-    starter: bool = False
+#: Configs that may fail after their trials before the search stops. Each costs a restart and a check.
+MAX_LATE_FAILURES = 6
 
 
 def how_to_resume(study: StudyRecord) -> str:
@@ -41,157 +33,90 @@ def how_to_resume(study: StudyRecord) -> str:
 class Search:
     """One run of ``tuner search``, on a new study or a resumed one."""
 
-    def __init__(self, folder: StudyFolder, space: Space, runner: TrialRunner, goal: Goal) -> None:
-        self.folder, self.study = folder, folder.study
-        self.space, self.runner, self.goal = space, runner, goal
-        self.budget = Budget(self.study, runner, goal.deadline)
+    def __init__(self, folder: StudyFolder, runner: TrialRunner, goal: Goal) -> None:
+        self.folder, self.study, self.space = folder, folder.study, folder.space
+        self.runner, self.goal = runner, goal
+        self.budget = Budget(self.study, self.space, runner.clock, goal.deadline)
 
     def run(self) -> None:
         """Run trials and verify the best, until a config passes or the search gives up. Save the outcome."""
-        proposer = self._resume(self._fix_lengths())
-        verification = Verification(self.folder, proposer, self.runner, self.budget)
-        if self.study.result is None:
-            self.study.state, self.study.message = "running", ""
-        cut_short = False
+        study, loop = self.study, self._prepare()
+        verification = Verification(self.folder, loop.select, self.runner, self.budget)
         for _ in range(MAX_LATE_FAILURES):
-            self._run_trials(proposer)
-            if self.study.result or not proposer.ranking():
+            stopped, may_go_on = loop.run(), False
+            if stopped in ("exhausted", "budget") and not study.result:
+                log.info(
+                    "No trial is left that %s.", "may fit" if stopped == "exhausted" else "fits the budget"
+                )
+            if study.result or not loop.select().ranking:
                 break
-            self.study.result = verification.attempt()
-            if self.study.result or failure.late_errors(self.study) or self.budget.left < 0:
+            study.result = verification.attempt()
+            if study.result or failure.late_errors(study) or self.budget.left < 0:
                 break
-        else:
-            cut_short = bool(proposer.ranking()) or isinstance(self._next(proposer), Proposal)
-        self.study.result = self.study.result or verification.settle()
-        self._conclude(proposer, cut_short=cut_short)
-        if self.runner.clock() > self.goal.deadline:
+            may_go_on = True
+        study.result = study.result or verification.settle(or_own=may_go_on)
+        self._conclude(loop.select(), stopped, cut_short=may_go_on and stopped != "trials")
+        if (overrun := self.runner.clock() - self.goal.deadline) > 0:
             log.warning(
                 "The budget was overrun by %s: your own settings, the worst-case check and the first "
                 "%d rounds of confirmation runs are never cut short.",
-                show_duration(self.runner.clock() - self.goal.deadline),
+                show_duration(overrun),
                 MIN_ROUNDS,
             )
 
-    def _fix_lengths(self) -> Lengths:
-        """Load or choose the prompt and response lengths that every trial of the study uses."""
-        fixed = self.folder.load_lengths()
-        if fixed is None:
-            fixed, rolled_out = lengths.assumed_lengths(self.space, self.runner), None
-            if lengths.wants_rollout(self.space, self.runner, self.goal.starter):
-                planner = self._proposer(fixed).planner
-                lean = planner.first_fit(keep=True)
-                fallback = planner.closest()[1] if lean in (None, self.space.own) else lean
-                rolled_out = lengths.rolled_out_lengths(self.space, self.runner, fallback or {})
-            fixed = rolled_out or fixed
-            lengths.note_lengths(self.study.method, fixed, rolled_out=rolled_out is not None)
-            self.folder.save_lengths(fixed)
-        self.runner.rehearsal = self.runner.rehearsal.model_copy(update={"lengths": fixed})
-        return fixed
+    def _prepare(self) -> TrialLoop:
+        """Say how long the search should take, and load or choose the lengths that every trial uses."""
+        study, runner, stored = self.study, self.runner, self.folder.load_lengths()
+        priors = Priors(self.space, stored or assumed_lengths(self.space, runner), study.hardware)
+        loop = TrialLoop(self.folder, priors, runner, self.budget, self.goal)
+        self._resume()
+        if study.result is None:
+            self.budget.estimated_step = priors.likely_step_seconds()
+            runner.progress.expect(expected := loop.seconds_left())
+            log.info("The search should take about %s.", show_duration(expected))
+        if stored is None:
+            self.folder.save_lengths(
+                stored := fix_lengths(study.method, priors, runner, starter=self.goal.starter)
+            )
+            loop.priors = Priors(self.space, stored, study.hardware)
+        runner.rehearsal = runner.rehearsal.model_copy(update={"lengths": stored})
+        runner.links = study.hardware.links
+        return loop
 
-    def _proposer(self, fixed: Lengths) -> Proposer:
-        limits = limits_of(self.study)
-        gpu_gib = self.study.hardware.card_gib or limits.usable_gib
-        model = MemoryModel(self.space.ranges.shapes, gpu_gib)
-        return Proposer(self.space, model, fixed, limits, self.space.job.trainer.seed)
-
-    def _resume(self, fixed: Lengths) -> Proposer:
-        """Return a proposer that knows the stored trials. Drop results that must be measured again."""
-        proposer, study = self._proposer(fixed), self.study
+    def _resume(self) -> None:
+        """Drop those of a stored study's results that must be measured again."""
+        study = self.study
         if study.trials:
             log.info("Resuming %s after %d trials.", self.folder.path, len(study.trials))
         if (result := controlled_result(study)) and result.machine_drift:
             log.info("The gain was not confirmed, so the confirmation runs are run again.")
             study.result = None
             discard_repeats(study.finals)
-        # An error after the trials may have been the machine's, and is tried again. An OOM stands.
-        if study.result is None:
+        if study.result is None:  # an error in verification may have been the machine's. An OOM stands.
             study.checks = [check for check in study.checks if check.status not in BROKEN]
             study.finals = [record for record in study.finals if record.status not in BROKEN]
-        proposer.recall(study)
-        return proposer
+            study.state, study.message = "running", ""
 
-    def _run_trials(self, proposer: Proposer) -> None:
-        while isinstance(proposal := self._next(proposer), Proposal):
-            self.study.state, self.study.message, self.study.result = "running", "", None
-            trial = self._run_trial(proposer, proposal)
-            proposer.tell(trial)
-            self.folder.add(trial)
-            log.info("%s", self._progress(trial))
-        if proposal:
-            log.info("%s", proposal)
-
-    def _next(self, proposer: Proposer) -> Proposal | str | None:
-        """Return the next trial. If there is none, return why, or None if that is obvious."""
-        trials = self.study.trials
-        remaining = None if self.goal.trials is None else self.goal.trials - len(trials)
-        if remaining is not None and remaining <= 0:
-            return None
-        if failure.keeps_failing(trials):
-            return proposer.combined()
-        proposal = proposer.propose(remaining)
-        if proposal is None and remaining and proposer.ranking():
-            return "Every setting of the space that may fit has been measured."
-        runs = proposal and trials and proposal.to_measure
-        if proposal and runs and self.budget.trial(proposal) > self.budget.allowance(proposal):
-            kept = "The rest of the budget is kept for the worst-case check and the confirmation runs."
-            return proposer.combined() or kept
-        return proposal
-
-    def _run_trial(self, proposer: Proposer, proposal: Proposal) -> TrialRecord:
-        number, began = len(self.study.trials), self.runner.clock()
-        log_name = f"logs/trial-{number:03d}.log"
-        killed = proposer.score(proposal, Outcome(status="interrupted", cause="The search was stopped."))
-        self.folder.begin(killed.model_copy(update={"log": log_name}))
-        if not proposal.to_measure:
-            return proposer.score(proposal, Outcome(status="ok"))
-        if number == 0:
-            log.info("Measuring your own settings.")
-        allowance = self.budget.allowance(proposal) if number else math.inf
-        outcome = self.runner.run(
-            "trial",
-            self.space.config(proposal.knobs),
-            log_name,
-            optional=number > 0,
-            headroom_gib=self.study.hardware.headroom_gib if number else 0.0,
-            phases=proposal.to_measure,
-            give_up_after=proposal.give_up_after,
-            time_limit=allowance if allowance < math.inf else None,
-        )
-        trial = proposer.score(proposal, outcome)
-        return trial.model_copy(update={"seconds": self.runner.clock() - began, "log": log_name})
-
-    def _progress(self, trial: TrialRecord) -> str:
-        """The line that is logged after a trial."""
-        total, done = self.goal.trials, len(self.study.trials)
-        line = f"Trial {trial.number}{f' ({done}/{total})' if total else ''}, {trial.origin}: {trial.status}"
-        if trial.throughput:
-            line += f", {trial.throughput:,.0f} tokens/s"
-            line += f", peak {trial.peak_gib:.1f} GiB" if trial.peak_gib else ""
-        else:
-            line += f" in {trial.failed_phase}" if trial.failed_phase else ""
-            line += f" ({' '.join(trial.cause.split())[:120]})"
-        if best := self.study.best_trial:
-            line += f". Best so far: trial {best.number}, {best.throughput:,.0f} tokens/s"
-        ahead = total - done if total else 1
-        left = ahead * self.budget.trial() + self.budget.verification(self.space.definition.settings.rounds)
-        return (
-            f"{line}. {'About' if total else 'At least'} {show_duration(min(left, self.budget.left))} left."
-        )
-
-    def _conclude(self, proposer: Proposer, *, cut_short: bool) -> None:
-        """Set the study's final state and message, and save it."""
-        study = self.study
-        if study.result:
-            study.state, study.message = "finished", describe_result(study, study.result)
+    def _conclude(self, selection: Selection, stopped: Stop, *, cut_short: bool) -> None:
+        """Set the study's final state and message, explain its choices, and save it."""
+        study, result = self.study, self.study.result
+        study.search = SearchRecord(sampler=self.goal.sampler, stopped=stopped)
+        study.search.importances = importances(study, selection.models.priors.parameters)
+        if result:
+            study.state, study.message = "finished", describe_result(study, result)
+            study.search.untried = list(untried_knobs(selection, result.knobs, stopped))
+            result.reasons = {key: reason_for(selection, result.knobs, key) for key in result.changed}
         elif error := failure.blocking_error(study):
             study.state, study.message = "failed", f"{error}\nThe logs are in {self.folder.path / 'logs'}."
-        elif cut_short or proposer.ranking():
-            ended = f"{MAX_LATE_FAILURES} tries were used up" if cut_short else "The budget ran out"
+        elif cut_short or selection.ranking:
+            ended = (
+                "The budget ran out" if self.budget.left < 0 else f"{MAX_LATE_FAILURES} tries were used up"
+            )
             study.state = "interrupted"
             study.message = (
                 f"{ended} before a config had passed the worst-case check, so there is no "
                 f"best.yaml. {how_to_resume(study)}"
             )
         else:
-            study.state, study.message = "nothing_fits", failure.nothing_fits(study, proposer)
+            study.state, study.message = "nothing_fits", failure.nothing_fits(study, selection)
         self.folder.save_outcome()

@@ -1,11 +1,13 @@
 """Explain why a search found no config, and what would help."""
 
+import random
 import re
 
 from tuner.estimate.advice import cheapest_fix
 from tuner.records import CheckRecord, ConfirmationRecord, StudyRecord, TrialRecord
 from tuner.report.settings import as_overrides
-from tuner.search.proposer import Proposer
+from tuner.search.sampler import propose
+from tuner.search.selection import Selection
 from tuner.trials.protocol import BROKEN
 
 #: Errors in a row that end the trials, whatever they say.
@@ -23,8 +25,7 @@ def keeps_failing(trials: list[TrialRecord]) -> bool:
 
 def late_errors(study: StudyRecord) -> bool:
     """Whether verification has met two errors, which points to the job and not to one config."""
-    statuses = [check.status for check in study.checks] + [record.status for record in study.finals]
-    return sum(status in BROKEN for status in statuses) > 1
+    return sum(check.status in BROKEN for check in study.verifications) > 1
 
 
 def blocking_error(study: StudyRecord) -> str | None:
@@ -38,10 +39,10 @@ def blocking_error(study: StudyRecord) -> str | None:
     return f"The search stopped on this {last.status} in {last.failed_phase}:\n  {last.cause}"
 
 
-def nothing_fits(study: StudyRecord, proposer: Proposer) -> str:
+def nothing_fits(study: StudyRecord, selection: Selection) -> str:
     """Write the message for a study in which nothing fits: what came closest, and what would help."""
-    usable = proposer.observations.limits.usable_gib
-    untried = proposer.propose()
+    models, usable = selection.models, selection.models.priors.usable_gib
+    untried = propose(selection, random.Random(0))
     subject = "Nothing tried so far" if untried else "Nothing"
     lines = [f"{subject} fits in {usable:.1f} GiB per rank, so there is no best.yaml."]
     check = next((check for check in reversed(study.checks) if check.status != "ok"), None)
@@ -54,13 +55,17 @@ def nothing_fits(study: StudyRecord, proposer: Proposer) -> str:
     elif ran := [trial for trial in study.trials if trial.status != "interrupted"]:
         trial = max(reversed(ran), key=lambda trial: len(trial.phases))
         lines.append(f"Trial {trial.number} came closest: {_ended(trial)}")
-    need, knobs = proposer.planner.closest()
-    fullest = max(needs := proposer.observations.predict(knobs), key=needs.__getitem__)
-    lines.append(f"The config that uses the least memory needs an estimated {need:.1f} GiB in {fullest}.")
+    knobs = selection.optimizer.best(selection.space.start)
+    fullest, need = max(models.needs(knobs).items(), key=lambda item: item[1])
+    lines.append(f"The config that is closest to fitting needs an estimated {need:.1f} GiB in {fullest}.")
+    if (host := models.host_need_gib(knobs)) > models.host_limit_gib:
+        lines.append(
+            f"It needs {host:.1f} GiB of host memory, and a node may use {models.host_limit_gib:.1f}."
+        )
     if untried:
         lines.append("Configs that may fit are still untried: raise --trials or --budget to go on.")
     elif need > usable and (
-        fix := cheapest_fix(proposer.observations.model, proposer.space.config(knobs), usable)
+        fix := cheapest_fix(models.priors.memory, models.priors.config(knobs), usable, models.host_limit_gib)
     ):
         lines.append(f"What would help, by estimate: {as_overrides(fix)}")
     else:

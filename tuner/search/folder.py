@@ -31,8 +31,14 @@ _SPACE_FILE = ".space.sha256"
 class StudyFolder:
     """A study and its folder, which is locked. Each method leaves the files in a state that resumes."""
 
-    def __init__(self, path: Path, study: StudyRecord, elapsed: Callable[[], float]) -> None:
+    def __init__(self, path: Path, study: StudyRecord, space: Space, elapsed: Callable[[], float]) -> None:
         self.path, self.study = path, study
+        #: The space with the values that the study began with. A later release may compute others.
+        self.space = Space(space.definition, space.ranges, study.space.values)
+        now, then = space.values, self.space.values
+        if keys := [key for key in then | now if then.get(key) != now.get(key)]:
+            log.info("The study keeps the values that it began with for %s.", ", ".join(keys))
+            log.info("To search the values that the space gives now, give another --out.")
         self._earlier_seconds, self._elapsed = study.seconds, elapsed
 
     def save(self) -> None:
@@ -40,15 +46,8 @@ class StudyFolder:
         check_table(self.path, without_secrets(self.study))  # it may have been edited meanwhile
         save_study(self.path, self.study)
 
-    def stored_space(self, space: Space) -> Space:
-        """The space with the values that the study began with. A later release may compute others."""
-        stored = Space(space.definition, space.ranges, self.study.space.values)
-        if keys := [
-            key for key in stored.values | space.values if stored.values.get(key) != space.values.get(key)
-        ]:
-            log.info("The study keeps the values that it began with for %s.", ", ".join(keys))
-            log.info("To search the values that the space gives now, give another --out.")
-        return stored
+    def sync(self, first: int = 0) -> None:
+        sync_database(self.path / records.DATABASE_FILE, self.study, self.space, first)
 
     def begin(self, trial: TrialRecord) -> None:
         """Note that a trial is about to run, as it should be recorded if the search is killed."""
@@ -59,7 +58,7 @@ class StudyFolder:
         self.study.trials.append(trial)
         self.save()
         (self.path / _RUNNING_FILE).unlink(missing_ok=True)
-        sync_database(self.path / records.DATABASE_FILE, self.study)
+        self.sync(trial.number)
 
     def add_interrupted(self) -> None:
         """Record the trial that was running, if one was. The baseline is run again instead."""
@@ -90,12 +89,12 @@ class StudyFolder:
         check_best(self.path, self.study)
         write_best(self.path, self.study.best_config)
         self.save()
-        sync_database(self.path / records.DATABASE_FILE, self.study)
+        self.sync()
 
 
 @contextmanager
 def open_folder(
-    path: Path, new: StudyRecord, space: Definition, elapsed: Callable[[], float]
+    path: Path, new: StudyRecord, space: Space, elapsed: Callable[[], float]
 ) -> Iterator[StudyFolder]:
     """Start the study, or resume the one that is there if it has the same job, space and hardware."""
     try:
@@ -105,10 +104,10 @@ def open_folder(
     except OSError as error:
         raise RunError(f"Cannot write to the study's folder {path}: {error.strerror}.") from error
     with lock:
-        folder = StudyFolder(path, _study_to_run(path, new, space), elapsed)
-        replace_file(path / _SPACE_FILE, space_checksum(space) + "\n")
+        folder = StudyFolder(path, _study_to_run(path, new, space.definition), space, elapsed)
+        replace_file(path / _SPACE_FILE, space_checksum(space.definition) + "\n")
         folder.add_interrupted()
-        sync_database(path / records.DATABASE_FILE, folder.study)
+        folder.sync()
         yield folder
 
 

@@ -134,6 +134,9 @@ def _setup(study: StudyRecord) -> dict[str, Any]:
         "the GPU's GiB (--gpu-memory)": hardware.card_gib,
         "--weights": "random" if method.random_weights else "real",
         "--emulate": method.emulated,
+        "--host-memory": hardware.target_host_gib,
+        "--link-speed": hardware.links.node,
+        "--network-speed": hardware.links.network,
     }
 
 

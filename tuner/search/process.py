@@ -10,12 +10,14 @@ from trainer.config.sources import hydra_literal
 from trainer.errors import RunError
 from tuner.launch.cluster import Cluster
 from tuner.records import BEST_FILE, Result, StudyRecord
+from tuner.report.next_steps import first_next_step
 from tuner.report.page import write_report
 from tuner.report.settings import as_overrides, held_settings
-from tuner.search.driver import Goal, Search, how_to_resume
+from tuner.search.driver import Search, how_to_resume
 from tuner.search.folder import StudyFolder, open_folder
 from tuner.search.interrupts import Interrupts
 from tuner.search.runner import TrialRunner
+from tuner.search.trials import Goal
 from tuner.space.space import Space
 from tuner.trials.pool import WorkerPool
 
@@ -34,15 +36,16 @@ def launch(
     """Run or resume the study and write its report. Raises ``RunError`` if it ends with no ``best.yaml``."""
     with (
         Interrupts() as interrupts,
-        open_folder(path, new, space.definition, lambda: time.monotonic() - began) as folder,
+        open_folder(path, new, space, lambda: time.monotonic() - began) as folder,
     ):
         try:
             with WorkerPool(cluster=cluster) as pool, interrupts.allowed():
                 runner = TrialRunner(pool, path, rehearsal, time.monotonic, interrupts.check)
-                Search(folder, folder.stored_space(space), runner, goal).run()
+                with runner.progress.shown():
+                    Search(folder, runner, goal).run()
         except KeyboardInterrupt:
             _record_interrupt(folder)
-        report = write_report(path)
+        report, advice = write_report(path), first_next_step(path)
     study = folder.study
     if study.result is None:
         raise RunError(f"{study.message}\nReport: {report}")
@@ -50,6 +53,8 @@ def launch(
     log.info("Train with: %s", train_command(path))
     if cluster.place.peers:
         log.info("Start that command on the %d nodes in the same way as this one.", cluster.place.nodes)
+    if advice:
+        log.info("%s", advice)
 
 
 def result_lines(study: StudyRecord, result: Result) -> list[str]:
@@ -68,10 +73,19 @@ def result_lines(study: StudyRecord, result: Result) -> list[str]:
         lines.append(
             "Phases with no changed setting, such as generation, are given the same time in both steps."
         )
-    if study.hardware.count > 1:
+    if result.confirmed_fraction < 1:
         lines.append(
-            f"Ranks wait for each other for {result.best.wait_share:.0%} of a step, "
-            "not counting the collectives inside FSDP2, Ulysses and vLLM."
+            f"A step is long, so the confirmation runs timed {result.confirmed_fraction:.1%} of each pass, "
+            "and modelled generation from short timings. The times are scaled to the whole step."
+        )
+    if times := [phase.communication for phase in result.best.phases.values() if phase.communication]:
+        exposed, step = sum(time.exposed_seconds for time in times), result.best.step_seconds
+        lines.append(
+            f"Communication that compute does not hide is {exposed / step:.1%} of a step ({times[0].basis})."
+        )
+    if result.host_need_gib and study.target_host_gib is None:
+        lines.append(
+            f"A node must have {result.host_need_gib:.1f} GiB of host memory. --host-memory sets a limit."
         )
     return lines
 

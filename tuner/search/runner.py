@@ -7,7 +7,9 @@ from typing import Any, Protocol
 
 from trainer.config.rehearsal import Rehearsal
 from trainer.config.schema import Config
-from trainer.rollout.settings import engine_settings
+from tuner.estimate.time.rates import Links
+from tuner.search.progress import Progress
+from tuner.trials.pool import OnPhase
 from tuner.trials.protocol import BROKEN, Outcome, TrialRequest
 
 log = logging.getLogger(__name__)
@@ -16,11 +18,13 @@ log = logging.getLogger(__name__)
 class Pool(Protocol):
     """What the search needs of a ``WorkerPool``."""
 
-    def run(self, request: TrialRequest, log: Path, *, fresh: bool = False) -> Outcome: ...
+    def run(
+        self, request: TrialRequest, log: Path, *, fresh: bool = False, on_phase: OnPhase | None = None
+    ) -> Outcome: ...
 
 
 class TrialRunner:
-    """Runs trials, checks and confirmation runs on a pool, and tracks what restarting its workers costs."""
+    """Runs trials, checks and confirmation runs on a pool."""
 
     def __init__(
         self,
@@ -30,14 +34,9 @@ class TrialRunner:
         clock: Callable[[], float],
         before_request: Callable[[], None] = lambda: None,
     ) -> None:
-        self.rehearsal, self.clock = rehearsal, clock
-        self.start_seconds = 0.0  # what new workers took when they last started
+        self.rehearsal, self.clock, self.progress = rehearsal, clock, Progress(clock)
+        self.links = Links()
         self._pool, self._folder, self._before_request = pool, folder, before_request
-        self._engine: object = None  # what the warm workers hold
-
-    def needs_start(self, config: Config) -> bool:
-        """Whether the config needs new workers, because the warm ones hold another engine."""
-        return engine_settings(config) != self._engine
 
     def run(
         self, kind: Any, config: Config, log_name: str, *, optional: bool = False, **fields: Any
@@ -47,11 +46,13 @@ class TrialRunner:
         A request that a foreign process disturbed is run once more. So is one that crashed or hung, unless it
         is ``optional``, which means that the search can go on without it.
         """
-        request = TrialRequest(kind=kind, config=config, rehearsal=self.rehearsal, **fields)
+        request = TrialRequest(kind=kind, config=config, rehearsal=self.rehearsal, links=self.links, **fields)
         deadline = None if request.time_limit is None else self.clock() + request.time_limit
         retry_if_disturbed, retry_if_broken = True, not optional
         while True:
-            outcome = self._once(request, self._folder / log_name)
+            self._before_request()
+            log_file, fresh = self._folder / log_name, kind == "check"
+            outcome = self._pool.run(request, log_file, fresh=fresh, on_phase=self.progress.set_phase)
             settled = outcome.status == "interrupted" or (kind == "check" and outcome.status == "ok")
             if outcome.disturbed and not settled and retry_if_disturbed:
                 retry_if_disturbed = False
@@ -64,14 +65,3 @@ class TrialRunner:
                 return outcome
             if deadline is not None:
                 request = request.model_copy(update={"time_limit": deadline - self.clock()})
-
-    def _once(self, request: TrialRequest, log_file: Path) -> Outcome:
-        self._before_request()
-        starts = request.kind == "check" or self.needs_start(request.config)
-        self._engine = None
-        outcome = self._pool.run(request, log_file, fresh=request.kind == "check")
-        if outcome.status == "ok":
-            self._engine = engine_settings(request.config)
-        if starts and outcome.status != "interrupted":
-            self.start_seconds = outcome.start_seconds or self.start_seconds
-        return outcome

@@ -15,8 +15,7 @@ from tuner.control import (
     voids_gain,
     without_gain,
 )
-from tuner.records import ConfirmationRecord, Measured, Result, StudyRecord, Verdict
-from tuner.search.proposer import highest
+from tuner.records import ConfirmationRecord, Measured, Result, StudyRecord, Verdict, highest
 from tuner.trials.protocol import PhaseResult
 
 #: No gain is claimed below this, however well a few repeats happen to agree.
@@ -80,6 +79,7 @@ def result_of(study: StudyRecord, chosen: int, verdict: Verdict, match: Match | 
     if match and not match.void:
         confirmations |= {record.trial: record for record in (match.new, match.old)}
     best, knobs = _measured(study, chosen, confirmations.get(chosen)), study.trials[chosen].knobs
+    check = next(check for check in study.checks if check.trial == chosen)
     result = Result(
         verdict=verdict,
         knobs=knobs,
@@ -91,7 +91,11 @@ def result_of(study: StudyRecord, chosen: int, verdict: Verdict, match: Match | 
         pooled_generation=match is not None and not match.void and Phase.GEN in match.pooled,
         predicted_step_seconds=best.step_seconds,
         predicted_peak_gib={name: phase.peak_gib for name, phase in best.phases.items()},
-        worst_case_need_gib=next(check.need_gib for check in study.checks if check.trial == chosen),
+        worst_case_need_gib=check.need_gib,
+        host_need_gib=highest(phase.node_host_gib for phase in check.phases.values()),
+        confirmed_fraction=min(
+            (r.part for each in confirmations.values() for r in each.repeats), default=1.0
+        ),
     )
     return without_gain(result, match.drift) if match and match.void else result
 
@@ -144,7 +148,8 @@ def _measured(study: StudyRecord, number: int, record: ConfirmationRecord | None
     if record:
         seconds = record.seconds
         phases = {
-            name: _typical([r.phases[name] for r in record.repeats]) for name in record.repeats[0].phases
+            name: _typical([r.phases[name] for r in record.repeats], phases.get(name))
+            for name in record.repeats[0].phases
         }
     return Measured(
         trial=number,
@@ -158,10 +163,12 @@ def _measured(study: StudyRecord, number: int, record: ConfirmationRecord | None
     )
 
 
-def _typical(results: list[PhaseResult]) -> PhaseResult:
-    """The median of each time, and the highest of each memory figure."""
-    times = ("seconds", "offload_seconds", "wait_seconds")
-    sizes = ("peak_gib", "need_gib", "allocated_gib", "reserved_gib", "host_gib", "retries")
-    medians = {name: statistics.median(getattr(result, name) for result in results) for name in times}
-    peaks = {name: highest([getattr(result, name) for result in results]) for name in sizes}
-    return results[0].model_copy(update=medians | peaks)
+def _typical(results: list[PhaseResult], trial: PhaseResult | None) -> PhaseResult:
+    """The step of median time with each time's median, the highest memory, and the trial's generation."""
+    middle = sorted(results, key=lambda result: result.seconds)[len(results) // 2]
+    fields: dict[str, object] = {"generation": middle.generation or (trial and trial.generation)}
+    for name in PhaseResult.model_fields:
+        if name.endswith(("seconds", "_gib", "retries")):
+            figures = [getattr(result, name) for result in results]
+            fields[name] = statistics.median(figures) if name.endswith("seconds") else highest(figures)
+    return middle.model_copy(update=fields)

@@ -1,15 +1,15 @@
 """Verify the best trials before a config is emitted: the worst-case check and the confirmation runs."""
 
 import logging
+from collections.abc import Callable, Collection
 
-from trainer.config.schema import Config
-from trainer.rollout.settings import engine_settings
 from tuner.control import unchanged_phases
-from tuner.records import CheckRecord, ConfirmationRecord, Repeat, Result, TrialRecord, Verdict
+from tuner.records import CheckRecord, ConfirmationRecord, Repeat, Result, TrialRecord, Verdict, highest
 from tuner.search.budget import MIN_ROUNDS, Budget
 from tuner.search.folder import StudyFolder
-from tuner.search.proposer import Proposer, highest, judge
+from tuner.search.observations import judge
 from tuner.search.runner import TrialRunner
+from tuner.search.selection import Selection
 from tuner.search.verdict import LEAST_SPREAD, Match, result_of
 
 log = logging.getLogger(__name__)
@@ -42,78 +42,92 @@ class Verification:
     those run.
     """
 
-    def __init__(self, folder: StudyFolder, proposer: Proposer, runner: TrialRunner, budget: Budget) -> None:
-        self.folder, self.study = folder, folder.study
-        self.proposer, self.runner, self.budget = proposer, runner, budget
-        self.space = proposer.space
+    def __init__(
+        self, folder: StudyFolder, select: Callable[[], Selection], runner: TrialRunner, budget: Budget
+    ) -> None:
+        self.folder, self.study, self.space = folder, folder.study, folder.space
+        self.runner, self.budget, self._select = runner, budget, select
 
-    def attempt(self) -> Result | None:
-        """Verify the best trials. Return None if one fails; the proposer then ranks the rest again."""
-        return self._choose_from(self.proposer.ranking())
-
-    def settle(self) -> Result | None:
-        """Fall back on the best config that has already passed its worst-case check, if there is one."""
-        passed = {check.trial for check in self.study.checks if check.status == "ok"}
-        while ranked := [trial for trial in self.proposer.ranking() if trial.number in passed]:
-            if result := self._choose_from(ranked):  # or else one more config has failed, and is out
-                return result
-        return None
-
-    def _choose_from(self, ranked: list[TrialRecord]) -> Result | None:
-        candidates = self._candidates(ranked)
-        baseline = [self.study.trials[0]] if self._baseline_runs() else []
-        # Check first only a winner that the confirmation runs will not overturn, so that one check is enough.
-        if candidates and self._clear_winner(candidates[0]) and not self._passes_check(candidates[0]):
+    def attempt(self, among: Collection[int] | None = None) -> Result | None:
+        """Verify the best trials. Return None if one fails, which changes the ranking of the rest."""
+        self.selection = self._select()
+        ranked = [t for t in self.selection.ranking if among is None or t.number in among]
+        candidates, own = self._candidates(ranked), self.study.trials[0]
+        # A candidate that may well lose to the user's settings is checked only once it has won.
+        likely = candidates and not (
+            self._baseline_fits() and self._within(own, candidates[0], 2 * LEAST_SPREAD)
+        )
+        self.runner.progress.expect(min(self.budget.verification(self._wanted_rounds), self.budget.left))
+        if likely and not self._passes_check(candidates[0]):
             return None
-        if not self._confirm_steadily(candidates + baseline):
+        if not self._confirm_steadily(candidates + [own] * self._baseline_runs()):
             return None
         chosen, verdict, match = self._decide(candidates)
         return result_of(self.study, chosen.number, verdict, match) if self._passes_check(chosen) else None
+
+    def settle(self, *, or_own: bool) -> Result | None:
+        """Fall back on the best config that has passed its check, ``or_own`` on the user's settings."""
+        while safe := [
+            t.number for t in self._select().ranking if self._checked(t) or (or_own and not t.number)
+        ]:
+            if result := self.attempt(safe):  # or else one more config has failed, and is out
+                return result
+        return None
+
+    @property
+    def _wanted_rounds(self) -> int:
+        return self.space.definition.settings.rounds
+
+    def _checked(self, trial: TrialRecord) -> bool:
+        return any(check.trial == trial.number for check in self.study.checks)
+
+    def _within(self, trial: TrialRecord, other: TrialRecord, fraction: float) -> bool:
+        """Whether a trial's config is expected to be at most this much slower than the other's."""
+        return self.selection.models.seconds(trial.knobs) <= self.selection.models.seconds(other.knobs) * (
+            1 + fraction
+        )
 
     def _baseline_runs(self) -> bool:
         failed = any(record.trial == 0 and record.status != "ok" for record in self.study.finals)
         return self.study.trials[0].status == "ok" and not failed
 
     def _baseline_fits(self) -> bool:
-        return any(trial.number == 0 for trial in self.proposer.ranking())
+        return any(trial.number == 0 for trial in self.selection.ranking)
 
     def _candidates(self, ranked: list[TrialRecord]) -> list[TrialRecord]:
         """The best tuned trial, and close ones with a different generation, which one timing cannot rank."""
-        tuned = [t for t in ranked if t.number and _seconds(t) <= _seconds(ranked[0]) * (1 + CLEAR_LEAD)]
-        distinct: dict[object, TrialRecord] = {}
-        for trial in tuned:
-            if _seconds(trial) <= _seconds(tuned[0]) * (1 + LEAST_SPREAD):
-                distinct.setdefault(self.proposer.costs.generation(trial.knobs), trial)
-        candidates = list(distinct.values())[: self.space.definition.settings.finalists]
-        needed = self.budget.confirmation([*candidates, self.study.trials[0]], MIN_ROUNDS)
-        return (
-            candidates
-            if candidates and needed + 2 * self.budget.check(candidates[0]) < self.budget.left
-            else candidates[:1]
-        )
-
-    def _clear_winner(self, trial: TrialRecord) -> bool:
-        if not self._baseline_fits():
-            return True
-        affordable = self.budget.verification(MIN_ROUNDS) + self.budget.check(trial) < self.budget.left
-        return affordable and _seconds(trial) < _seconds(self.study.trials[0]) * (1 - CLEAR_LEAD)
+        found: list[TrialRecord] = []
+        for trial in ranked:
+            close = self._within(trial, *((found[0], LEAST_SPREAD) if found else (ranked[0], CLEAR_LEAD)))
+            if trial.number and not close:
+                break
+            if trial.number and not any(self.selection.same_generation(trial.knobs, t.knobs) for t in found):
+                found.append(trial)
+        found = [t for t in found if t is found[0] or self.selection.optimizer.fits(t.knobs)]
+        found = found[: self.space.definition.settings.finalists]
+        needed = self.budget.confirmation([*(t.knobs for t in found), self.space.own], MIN_ROUNDS)
+        return found if needed + 2 * self.budget.check() < self.budget.left else found[:1]
 
     def _passes_check(self, trial: TrialRecord) -> bool:
-        if not any(check.trial == trial.number for check in self.study.checks):
-            log.info("Checking %s in the worst case, in new workers.", _name(trial.number))
+        if not self._checked(trial):
+            self.runner.progress.begin(f"Checking {_name(trial.number)} in the worst case, in new workers")
             self.study.checks.append(check := self._check(trial))
             self.folder.save()
             if check.status != "ok":
+                self.folder.sync(trial.number)
                 log.info("  It failed: %s in %s. %s", check.status, check.failed_phase, check.cause[:200])
-            self.proposer.observations.learn_check(trial.knobs, check)
         return all(check.status == "ok" for check in self.study.checks if check.trial == trial.number)
 
     def _check(self, trial: TrialRecord) -> CheckRecord:
         began, headroom = self.runner.clock(), self.study.hardware.headroom_gib
         log_name = f"logs/check-{trial.number:03d}.log"
-        outcome = self.runner.run("check", self._config(trial.number), log_name, headroom_gib=headroom)
+        outcome = self.runner.run("check", self.space.config(trial.knobs), log_name, headroom_gib=headroom)
         status, cause, failed_phase = judge(outcome)
-        phases = outcome.steps[-1] if outcome.steps else {}
+        phases, limit = outcome.steps[-1] if outcome.steps else {}, self.study.target_host_gib
+        for name, phase in phases.items():
+            if status == "ok" and limit and (phase.node_host_gib or 0) > limit:
+                status, failed_phase = "host_oom", name
+                cause = f"A node needs {phase.node_host_gib:.1f} GiB of host memory, and has {limit:g}."
         return CheckRecord(
             trial=trial.number,
             status=status,
@@ -122,9 +136,9 @@ class Verification:
             seconds=self.runner.clock() - began,
             headroom_gib=headroom,
             phases=phases,
-            predicted_gib=self.proposer.observations.predict(trial.knobs),
-            peak_gib=highest([phase.peak_gib for phase in phases.values()]) or outcome.peak_gib,
-            need_gib=highest([phase.need_gib for phase in phases.values()]),
+            predicted_gib=self.selection.models.needs(trial.knobs),
+            peak_gib=highest(phase.peak_gib for phase in phases.values()) or outcome.peak_gib,
+            need_gib=highest(phase.need_gib for phase in phases.values()),
         )
 
     def _confirm_steadily(self, contenders: list[TrialRecord]) -> bool:
@@ -133,83 +147,58 @@ class Verification:
         for _ in range(MAX_RERUNS):
             if not self._confirm(contenders):
                 return False
-            affordable = self.budget.confirmation(contenders, MIN_ROUNDS) <= self._time_to_confirm(numbers[0])
-            if not (affordable and any(self._match(number, last).disturbed for number in others)):
+            if not (
+                self._affords(contenders, MIN_ROUNDS) and any(self._match(n, last).disturbed for n in others)
+            ):
                 return True
             log.warning("The machine's speed changed during the confirmation runs, so they are run again.")
             discard_repeats([record for record in self.study.finals if record.trial in numbers])
         return self._confirm(contenders)
 
     def _confirm(self, contenders: list[TrialRecord]) -> bool:
-        """Time the contenders' whole steps in turn, with no headroom withheld. False if one failed."""
+        """Time the contenders' steps in turn, with no headroom withheld. False if one failed."""
         numbers = [trial.number for trial in contenders]
-        confirmations = {record.trial: record for record in self.study.finals if record.status == "ok"}
-        if not set(numbers) <= set(confirmations):  # repeats that were not taken in turn do not compare
-            confirmations = {number: ConfirmationRecord(trial=number) for number in numbers}
-            self.study.finals = [*(f for f in self.study.finals if f.status != "ok"), *confirmations.values()]
-        running = [confirmations[number] for number in numbers]
-        rounds = self._rounds(contenders, running)
-        if len({engine_settings(self._config(number)) for number in numbers}) > 1:
-            return self._take_turns(running, running_order(numbers, rounds, passes=2))
-        if not self._take_turns(running, running_order(numbers, rounds, passes=rounds)):
-            return False
-        affordable = (
-            self.budget.confirmation(contenders, rounds) + self.budget.check(contenders[0]) < self.budget.left
+        records = {record.trial: record for record in self.study.finals if record.status == "ok"}
+        if not set(numbers) <= set(records):  # repeats that were not taken in turn do not compare
+            records = {number: ConfirmationRecord(trial=number) for number in numbers}
+            self.study.finals = [*(f for f in self.study.finals if f.status != "ok"), *records.values()]
+        done, least = min(len(records[n].repeats) for n in numbers), MIN_ROUNDS * (len(numbers) > 1)
+        rounds = next(
+            (n for n in range(self._wanted_rounds, least, -1) if self._affords(contenders, n - done)), least
         )
-        # Where the trials saw no such gain, more rounds would only chase the noise.
-        foreseen = _seconds(contenders[0]) < _seconds(contenders[-1]) * (1 - CLEAR_LEAD)
-        if foreseen and affordable and _lost_in_noise(self._match(numbers[0], numbers[-1])):
-            return self._take_turns(running, running_order(numbers, 2 * rounds, passes=2 * rounds))
-        return True
-
-    def _take_turns(self, confirmations: list[ConfirmationRecord], order: list[int]) -> bool:
-        """Time the steps of ``order`` that are not yet recorded. False if one failed."""
-        by_trial = {record.trial: record for record in confirmations}
+        engines = {self.budget.durations.engine(trial.knobs) for trial in contenders}
+        order = running_order(numbers, rounds, passes=2 if len(engines) > 1 else rounds)
         for place, number in enumerate(order, 1):
-            if len(by_trial[number].repeats) < order[:place].count(number):
-                if self._out_of_time(confirmations):
+            if len(records[number].repeats) < order[:place].count(number):
+                enough = all(len(records[n].repeats) >= max(1, least) for n in numbers)
+                if enough and records[number].seconds * self.budget.part > self._time_to_confirm(contenders):
                     break
-                self._repeat(by_trial[number], f"{place} of {len(order)}")
-            if by_trial[number].status != "ok":
+                self._repeat(records[number], f"Confirmation run {place} of {len(order)}")
+            if records[number].status != "ok":
                 return False
         return True
 
-    def _out_of_time(self, confirmations: list[ConfirmationRecord]) -> bool:
-        """Whether the confirmation runs suffice for a verdict, and their pace leaves no time for more."""
-        if any(
-            len(record.repeats) < (MIN_ROUNDS if len(confirmations) > 1 else 1) for record in confirmations
-        ):
-            return False
-        return max(record.seconds for record in confirmations) > self._time_to_confirm(confirmations[0].trial)
+    def _affords(self, contenders: list[TrialRecord], rounds: int) -> bool:
+        return self.budget.confirmation([t.knobs for t in contenders], rounds) <= self._time_to_confirm(
+            contenders
+        )
 
-    def _time_to_confirm(self, best: int) -> float:
+    def _time_to_confirm(self, contenders: list[TrialRecord]) -> float:
         """The seconds left for confirmation runs, after reserving the best trial's worst-case check."""
-        checked = any(check.trial == best for check in self.study.checks)
-        return self.budget.left - (0 if checked else self.budget.check(self.study.trials[best]))
+        return self.budget.left - (0 if self._checked(contenders[0]) else self.budget.check())
 
-    def _rounds(self, contenders: list[TrialRecord], confirmations: list[ConfirmationRecord]) -> int:
-        """As many rounds as the space asks for and the budget allows. A lone contender may get none."""
-        done = min(len(record.repeats) for record in confirmations)
-        left = self._time_to_confirm(contenders[0].number)
-        wanted = range(self.space.definition.settings.rounds, 0, -1)
-        affordable = next((n for n in wanted if self.budget.confirmation(contenders, n - done) <= left), 0)
-        return max(affordable, MIN_ROUNDS if len(contenders) > 1 else 0)
-
-    def _repeat(self, record: ConfirmationRecord, place: str) -> None:
-        """Time one whole step of a contender, and save it."""
-        outcome = self.runner.run("steps", self._config(record.trial), "logs/finals.log")
+    def _repeat(self, record: ConfirmationRecord, title: str) -> None:
+        """Time one step of a contender, and save it."""
+        name, part = _name(record.trial), self.budget.part
+        self.runner.progress.begin(f"{title}, of {name}", quietly=True)
+        config = self.space.config(self.study.trials[record.trial].knobs)
+        outcome = self.runner.run("steps", config, "logs/finals.log", part=part)
         if outcome.status == "ok":
-            record.repeats.append(Repeat(seconds=outcome.step_seconds[0], phases=outcome.steps[0]))
-            log.info(
-                "Confirmation run %s: %s took %.3g s per step.",
-                place,
-                _name(record.trial),
-                outcome.step_seconds[0],
-            )
+            record.repeats.append(Repeat(seconds=outcome.step_seconds[0], phases=outcome.steps[0], part=part))
+            log.info("%s: %s took %.3g s per step.", title, name, outcome.step_seconds[0])
         else:
             record.status, record.cause, record.failed_phase = judge(outcome)
-            log.info("Confirmation run %s: %s failed: %s", place, _name(record.trial), record.cause[:200])
-            self.proposer.observations.learn_failure(self.study.trials[record.trial].knobs, record)
+            log.info("%s: %s failed: %s", title, name, record.cause[:200])
         self.folder.save()
 
     def _decide(self, candidates: list[TrialRecord]) -> tuple[TrialRecord, Verdict, Match | None]:
@@ -230,21 +219,9 @@ class Verification:
 
     def _match(self, new: int, old: int) -> Match:
         confirmations = {record.trial: record for record in self.study.finals if record.status == "ok"}
-        works = {self.proposer.costs.generation(self.study.trials[number].knobs) for number in (new, old)}
-        unchanged = unchanged_phases(self.study, new, old, same_generation=len(works) == 1)
+        same = self.selection.same_generation(self.study.trials[new].knobs, self.study.trials[old].knobs)
+        unchanged = unchanged_phases(self.study, new, old, same_generation=same)
         return Match(confirmations[new], confirmations[old], pooled=unchanged)
-
-    def _config(self, number: int) -> Config:
-        return self.space.config(self.study.trials[number].knobs)
-
-
-def _lost_in_noise(match: Match) -> bool:
-    """Whether a large gain is inside even larger noise, so that more rounds may settle it."""
-    return match.gain > 1 / (1 - CLEAR_LEAD) and not (match.won or match.disturbed)
-
-
-def _seconds(trial: TrialRecord) -> float:
-    return trial.step_seconds or 0.0
 
 
 def _name(number: int) -> str:

@@ -71,7 +71,7 @@ def test_a_machine_that_stays_busy_gives_no_gain_and_the_same_command_measures_a
     assert "not confirmed" in study.message
     assert "×" not in "".join([study.message, *result_lines(study, result)])
     assert "The gain is not confirmed" in visible_text(study)
-    assert not re.search(r"\+\d|more throughput|Saved per step", visible_text(study))
+    assert not re.search(r"% throughput|for [\d.]+% more throughput|Saved per step", visible_text(study))
 
     study, pool = run(tmp_path)
     assert set(pool.kinds()) == {"steps"}
@@ -89,7 +89,7 @@ def test_settings_that_do_not_fit_are_replaced_with_no_gain_claimed(tmp_path):
     (tmp_path / "space.yaml").write_text("headroom: 42%\nknobs: {rollout.gpu_memory_utilization: auto}")
     study, _ = run(tmp_path, 2, 99, space=tmp_path / "space.yaml")
     assert (study.result.verdict, study.result.gain) == ("baseline_unsafe", None)
-    assert not re.search(r"\+\d|more throughput|Saved per step", visible_text(study))
+    assert not re.search(r"% throughput|for [\d.]+% more throughput|Saved per step", visible_text(study))
 
 
 def test_a_slow_reward_service_is_no_gain(tmp_path):

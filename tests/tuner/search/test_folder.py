@@ -12,12 +12,11 @@ from pathlib import Path
 import optuna
 import pytest
 
-from tests.support.simulated_pool import SimulatedPool, make_space, search
+from tests.support.simulated_pool import SimulatedPool, make_space, search, stored_space
 from trainer.config.load import load_job
 from trainer.errors import InputError, RunError
 from tuner.records import load_study, save_study
 from tuner.search.folder import open_folder
-from tuner.space.definition import load_definition
 
 SAMPLE = Path(__file__).with_name("sample_study")
 
@@ -111,7 +110,7 @@ def test_a_study_that_was_checked_with_greedy_validation_does_not_resume_with_sa
 
 def test_a_second_writer_is_refused(folder):
     with (
-        open_folder(folder, load_study(folder), load_definition("quick"), lambda: 0.0),
+        open_folder(folder, load_study(folder), make_space("grpo-7b", space="quick"), lambda: 0.0),
         pytest.raises(InputError, match="Another search"),
     ):
         run(folder)
@@ -199,7 +198,7 @@ def leaves(value, path=()):
 def test_the_sample_study_resumes_with_all_that_it_stored(tmp_path):
     copy = shutil.copytree(SAMPLE, tmp_path / "sample")
     new = load_study(SAMPLE).model_copy(update={"trials": [], "checks": [], "finals": [], "result": None})
-    with open_folder(copy, new, load_definition("default"), lambda: 0.0) as opened:
+    with open_folder(copy, new, stored_space(new), lambda: 0.0) as opened:
         assert opened.load_lengths().tokens == new.method.tokens
     tables = (csv.DictReader((each / "trials.csv").read_text().splitlines()) for each in (SAMPLE, copy))
     stored, saved = (leaves(list(table)) for table in tables)

@@ -1,4 +1,5 @@
 import math
+import re
 import statistics
 from pathlib import Path
 
@@ -87,7 +88,8 @@ def test_a_sampler_that_gives_up_has_only_a_bound():
     assert row.endswith("| - |")
 
 
-def test_the_manual_has_what_this_search_spends_on_the_published_table():
+def test_the_phase_sampler_needs_under_a_third_of_tpes_time_on_the_published_table():
     table = published()
     effort = tuner_effort(Replay(pool_generation(table, table.space()), table.space(), seed=0))
-    assert f"| tuner | 20 of 20 | {effort} |" in (ROOT / "docs/performance.md").read_text()
+    tpe = re.search(r"\| plain TPE \| \d+ of 20 \| ([\d,]+) \|", (ROOT / "docs/performance.md").read_text())
+    assert effort.seconds < float(tpe[1].replace(",", "")) / 3

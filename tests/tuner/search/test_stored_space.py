@@ -47,9 +47,9 @@ def resume_sample(folder, space_name="default"):
     shapes = {role: Shape("llama", **sizes) for role, sizes in old.inputs.shapes.items()}
     space = Space(definition.load_definition(space_name), Ranges(old.job, shapes))
     new = new_study("sample", old.command, space, Rehearsal(random_weights=True), old.hardware)
-    with open_folder(shutil.copytree(SAMPLE, folder), new, space.definition, lambda: 0.0) as opened:
+    with open_folder(shutil.copytree(SAMPLE, folder), new, space, lambda: 0.0) as opened:
         assert opened.study.trials == old.trials
-        return space.values, opened.stored_space(space).values
+        return space.values, opened.space.values
 
 
 def run(folder, knobs, trials=1, more=""):

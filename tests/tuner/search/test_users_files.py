@@ -11,7 +11,7 @@ from pathlib import Path
 import optuna
 import pytest
 
-from tests.support.simulated_pool import SimulatedPool, make_space, search
+from tests.support.simulated_pool import SimulatedPool, make_space, search, stored_space
 from trainer.config.load import dump_config, load_job
 from trainer.config.secrets import MASK
 from trainer.config.sources import split_arguments
@@ -21,7 +21,6 @@ from tuner.report.page import write_report
 from tuner.search.driver import how_to_resume
 from tuner.search.folder import open_folder
 from tuner.search.process import train_command
-from tuner.space.definition import load_definition
 from tuner.trials.protocol import Outcome
 
 ROOT = Path(__file__).parents[3]
@@ -120,7 +119,7 @@ def test_a_released_study_resumes_with_new_values_and_keys_that_it_never_had(sou
     copy = shutil.copytree(source, tmp_path / "copy")
     old, values = load_study(copy), {"trainer.experiment_name": "second", "reward.max_concurrent_calls": 3}
     new = old.model_copy(update={"job": old.job.with_values(values), "trials": [], "result": None})
-    with open_folder(copy, new, load_definition("default"), lambda: 0.0) as opened:
+    with open_folder(copy, new, stored_space(new), lambda: 0.0) as opened:
         assert opened.study.trials == old.trials
     assert load_job(copy / "best.yaml", []).config == old.best_config.with_values(values)
 

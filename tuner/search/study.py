@@ -1,0 +1,122 @@
+"""The Optuna study that proposes every trial, and the form in which it holds a trial's results."""
+
+from collections.abc import Callable
+from typing import Any
+
+import optuna
+from optuna.samplers import BaseSampler, GPSampler, RandomSampler, TPESampler
+from optuna.trial import FrozenTrial, TrialState
+
+from tuner.records import Knobs, StudyRecord, TrialRecord, highest
+from tuner.search.parameters import Parameters
+from tuner.search.priors import Priors
+from tuner.search.sampler import PhaseSampler
+
+OPTUNA_SAMPLERS: dict[str, Callable[..., BaseSampler]] = {
+    "tpe": TPESampler,
+    "random": RandomSampler,
+    "gp": GPSampler,
+}
+#: Optuna's own samplers may repeat a config, or break a rule. They get so many tries, and then random draws.
+SAMPLER_TRIES, RANDOM_TRIES = 2, 100
+#: Running out of memory is a result: a complete trial that violates a constraint.
+_STATES = dict.fromkeys(("ok", "oom", "host_oom"), TrialState.COMPLETE) | {"pruned": TrialState.PRUNED}
+#: A failure's violation, where all that is known is that the requirement is above the limit.
+_LEAST_VIOLATION_GIB = 0.01
+
+
+class OptunaStudy:
+    """The study in memory, built from the stored trials. For each trial, call ``ask`` and then ``tell``."""
+
+    def __init__(self, record: StudyRecord, priors: Priors, sampler: str) -> None:
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self._record, self._parameters, seed = record, priors.parameters, record.job.trainer.seed
+        self._samplers: list[BaseSampler] = [PhaseSampler(priors, seed)]
+        if sampler in OPTUNA_SAMPLERS:
+            seed = (seed + len(record.trials)) % 2**32  # or a resumed study would repeat its first draws
+            chosen, fallback = OPTUNA_SAMPLERS[sampler](seed=seed), RandomSampler(seed ^ 1)
+            self._samplers = [*[chosen] * SAMPLER_TRIES, *[fallback] * RANDOM_TRIES]
+        self._study = optuna.create_study(direction="maximize")
+        self._study.add_trials(frozen(trial, record, self._parameters) for trial in record.trials)
+
+    def ask(self, accepts: Callable[[Knobs], bool]) -> Knobs | None:
+        """The sampler's next config that ``accepts`` takes. It learns what a refused one gave, or would."""
+        for sampler in self._samplers:
+            self._study.sampler = sampler
+            self._asked = self._study.ask(self._parameters.distributions)
+            if accepts(knobs := self._parameters.knobs(self._asked.params)):
+                return knobs
+            same = next((trial for trial in reversed(self._record.trials) if trial.knobs == knobs), None)
+            self._tell(same or TrialRecord(number=-1, knobs=knobs, status="host_oom"))
+        return None
+
+    def ask_for(self, knobs: Knobs) -> None:
+        """Start a trial of a given config, such as the user's own."""
+        self._study.enqueue_trial(self._parameters.of(knobs))
+        self._asked = self._study.ask(self._parameters.distributions)
+
+    def tell(self, trial: TrialRecord) -> None:
+        """Report how the trial that was last asked for ended."""
+        for name, value in attributes(trial, self._record).items():
+            self._asked.set_user_attr(name, value)
+        self._tell(trial)
+
+    def _tell(self, trial: TrialRecord) -> None:
+        for name, value in constraints(trial, self._record).items():
+            self._asked.set_constraint(name, value)
+        state = _STATES.get(trial.status, TrialState.FAIL)
+        self._study.tell(
+            self._asked, trial.throughput or 0.0 if state == TrialState.COMPLETE else None, state
+        )
+
+
+def frozen(trial: TrialRecord, study: StudyRecord, parameters: Parameters) -> FrozenTrial:
+    """A stored trial in Optuna's form."""
+    state = _STATES.get(trial.status, TrialState.FAIL)
+    return optuna.trial.create_trial(
+        state=state,
+        value=None if state == TrialState.FAIL else trial.throughput or 0.0,
+        params=parameters.of(trial.knobs),
+        distributions=parameters.distributions,
+        constraints=constraints(trial, study),
+        user_attrs=attributes(trial, study),
+    )
+
+
+def attributes(trial: TrialRecord, study: StudyRecord) -> dict[str, Any]:
+    """The trial's whole record and its checks, with each phase's time and memory also under a flat name."""
+    fields = trial.model_dump(mode="json", exclude={"number"}) | {"memory_kind": study.hardware.memory_kind}
+    outcome = {"status", "cause", "failed_phase"}
+    fields["checks"] = [c.model_dump(include=outcome) for c in study.verifications if c.trial == trial.number]
+    for name, phase in trial.phases.items():
+        fields |= {f"seconds/{name}": phase.seconds, f"need_gib/{name}": phase.need_gib}
+    return fields
+
+
+def constraints(trial: TrialRecord, study: StudyRecord) -> dict[str, float]:
+    """Required minus available GiB, on a GPU and on a node's host, and 1 under ``fits`` after any failure."""
+    checks = [check for check in study.verifications if check.trial == trial.number]
+    statuses = {trial.status, *(check.status for check in checks)}
+    usable, host = study.hardware.usable_gib, study.target_host_gib
+    need = trial.need_gib or highest(trial.predicted_gib.values())
+    if trial.number == 0 and usable and trial.need_gib and trial.need_gib > usable:
+        statuses.add("oom")  # it ran with no headroom withheld
+    found = {"fits": float(not statuses <= {"ok", "pruned"})}
+    for name, status, gib, limit in (
+        ("gpu_memory_gib", "oom", need, usable),
+        ("host_memory_gib", "host_oom", highest(p.node_host_gib for p in trial.phases.values()), host),
+    ):
+        excess = gib - limit if gib and limit else 0.0
+        found[name] = max(excess, _LEAST_VIOLATION_GIB) if status in statuses else min(excess, 0.0)
+    return found
+
+
+def importances(study: StudyRecord, parameters: Parameters) -> dict[str, float]:
+    """Optuna's importance of each knob that varies among the trials that ran. Empty with fewer than three."""
+    ran = [trial for trial in study.trials if trial.status == "ok"]
+    varying = [key for key in parameters.grids if len({trial.knobs[key] for trial in ran}) > 1]
+    if len(ran) < 3 or not varying:
+        return {}
+    copy = optuna.create_study(direction="maximize")
+    copy.add_trials(frozen(trial, study, parameters) for trial in ran)
+    return optuna.importance.get_param_importances(copy, params=varying)
