@@ -47,7 +47,7 @@ class Settings(Section):
     tune_for: Literal["tuner", "verl"] = "tuner"
     finalists: int = Field(2, ge=1, le=8)
     rounds: int = Field(3, ge=2, le=100)
-    patience: int = Field(1, ge=0)  # TPE trials in a row with no gain that end the search
+    patience: int = Field(1, ge=0)  # trials in a row with no gain after which the search is strict
 
     @field_validator("headroom")
     @classmethod

@@ -115,30 +115,6 @@ def test_on_cpu_offload_saves_nothing():
     assert model.host_gib(config) == 2 * max(before.values())
 
 
-def test_measurements_correct_other_configs_and_phases():
-    prior, config = job(f"{MODEL}.enable_gradient_checkpointing=false")
-    model = job()[0]
-
-    def truth(config):
-        return {n: p.need_gib + 0.9 + 0.08 * p.parts["activations"] for n, p in prior.phases(config).items()}
-
-    for limit in (2048, 6144):
-        trial = config.with_values({LIMIT: limit})
-        for phase in ("old_log_prob", "update_actor"):
-            model.observe(trial, phase, truth(trial)[phase])
-    unseen = config.with_values({LIMIT: 12288, "critic.fsdp.optimizer_offload": True})
-    assert needs(prior, unseen) != pytest.approx(truth(unseen), rel=0.05)
-    assert needs(model, unseen) == pytest.approx(truth(unseen), rel=0.02)
-
-
-def test_an_error_in_the_engine_stays_with_the_engine():
-    model, config = job()
-    before = needs(model, config)
-    for phase, error in (("gen", 3.0), ("adv", 0.0), ("save_checkpoint", 50.0)):
-        model.observe(config, phase, before.get(phase, 0.0) + error)
-    assert needs(model, config) == pytest.approx(before | {"gen": before["gen"] + 3.0}, rel=0.01)
-
-
 @pytest.mark.parametrize(
     ("overrides", "options", "keys"),
     [

@@ -11,7 +11,6 @@ from trainer.specs.phases import BATCHING_KEYS, ENGINE_PHASES, PHASE_ROLE, UPDAT
 from trainer.units import GIB
 from tuner.estimate.memory import host, passes
 from tuner.estimate.memory.allowances import CPU_PROCESS, CUDA_RUNTIME, GPU_PROCESS
-from tuner.estimate.memory.correction import Correction
 from tuner.estimate.memory.engine import EngineMemory
 from tuner.estimate.memory.layout import Layout
 from tuner.estimate.memory.micro_batch import fullest
@@ -38,19 +37,18 @@ class MemoryModel:
 
     def __init__(self, shapes: dict[RoleName, Shape], gpu_gib: float) -> None:
         self.shapes, self.gpu_gib = shapes, gpu_gib
-        self._correction = Correction()
         self._known_residents: dict[tuple[object, ...], dict[str, set[RoleName]]] = {}
 
     def phases(self, config: Config) -> dict[str, PhaseMemory]:
         """The estimate for each phase of the job's step."""
         job = _Job(config, self.shapes, self.gpu_gib)
         residents = self._residents(job).items()
-        return {name: job.memory(name, held, *self._correction.of(name)) for name, held in residents}
+        return {name: job.memory(name, held) for name, held in residents}
 
     def phase(self, config: Config, name: str) -> PhaseMemory:
         """The estimate for one phase of the job's step."""
         job = _Job(config, self.shapes, self.gpu_gib)
-        return job.memory(name, self._residents(job)[name], *self._correction.of(name))
+        return job.memory(name, self._residents(job)[name])
 
     def host_gib(self, config: Config) -> float:
         """The host memory that the ranks of one node need together."""
@@ -68,13 +66,6 @@ class MemoryModel:
     def kv_tokens(self, config: Config) -> int:
         """The tokens that one engine's cache holds."""
         return _Job(config, self.shapes, self.gpu_gib).engine.cache_tokens
-
-    def observe(self, config: Config, phase: str, need_gib: float) -> None:
-        """Correct later predictions by a measurement. Phases outside the step teach nothing."""
-        job = _Job(config, self.shapes, self.gpu_gib)
-        if (held := self._residents(job).get(phase)) is not None:
-            prior = job.memory(phase, held)
-            self._correction.add(phase, prior.parts["activations"], prior.need_gib, need_gib)
 
     def _residents(self, job: "_Job") -> dict[str, set[RoleName]]:
         """The models on the GPU in each phase. It is cached, because most of a search's configs agree."""
@@ -110,9 +101,9 @@ class _Job:
             if role and role != following:
                 kept.remove(role)
 
-    def memory(self, phase: str, held: set[RoleName], offset: float = 0.0, scale: float = 0.0) -> PhaseMemory:
-        """The phase's peak, corrected by ``offset`` GiB and by ``scale`` times its activations."""
-        peak = max(self._moments(phase), key=lambda moment: moment.total + scale * moment.activations)
+    def memory(self, phase: str, held: set[RoleName]) -> PhaseMemory:
+        """What the rank holds at the phase's peak."""
+        peak = max(self._moments(phase), key=lambda moment: moment.total)
         updated = self._role(phase) if phase in UPDATES else None
         weights = optimizer = 0.0
         for name, layout in self.stored.items():
@@ -131,8 +122,6 @@ class _Job:
         }
         if not self.on_gpu:  # the host's memory is the rank's own
             parts["offloaded"] = sum(map(host.offloaded, self.stored.values()))
-        if offset or scale:
-            parts["correction"] = offset * GIB + scale * peak.activations
         return PhaseMemory({name: size / GIB for name, size in parts.items()}, peak.name)
 
     def on_host(self) -> float:

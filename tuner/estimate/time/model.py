@@ -1,5 +1,6 @@
 """The time that each phase of a job's step takes on one rank, without running it."""
 
+import copy
 from dataclasses import dataclass
 from operator import eq
 
@@ -90,6 +91,12 @@ class TimeModel:
         engine = EngineWork(config, self.shapes["actor"], self.rates)
         generation = self._replayer.generation(config, self._limits(config), self._speed(engine))
         return generation.model_copy(update={"basis": "modelled"}) if self._timings else generation
+
+    def unobserved(self) -> "TimeModel":
+        """A model that has seen no trial, and shares this one's replays."""
+        model = copy.copy(self)
+        model._timings = {}
+        return model
 
     def observe(self, config: Config, generation: Generation | None) -> None:
         """Take a trial's timings of its engine, and the true size of its cache, for later estimates."""
