@@ -4,6 +4,7 @@ This imports torch and transformers only for a model that is no preset, and that
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -140,9 +141,15 @@ def _fits_fast_decoder(fields: dict[str, Any]) -> bool:
 
 def load_shape(model: Model) -> Shape:
     """Read the model's shape from its config. A preset needs no download and no survey."""
-    preset = None if model.override_config else find_preset(model.path)
+    fields, preset = model_fields(model, use_preset=True), find_preset(model.path)
     stored = preset_surveys().get(preset["hub_id"]) if preset else None
-    return stored or shape_from(model, model_fields(model, use_preset=True))
+    if stored and model.override_config.keys() <= {"num_hidden_layers", "max_position_embeddings"}:
+        layers = fields["num_hidden_layers"]
+        if type(layers) is int and 0 < layers <= stored.layers:  # each layer of these presets has attention
+            return replace(
+                stored, layers=layers, order=stored.order[:layers], windows=stored.windows[:layers]
+            )
+    return shape_from(model, fields)
 
 
 def shape_from(model: Model, fields: dict[str, Any]) -> Shape:

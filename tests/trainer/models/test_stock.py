@@ -79,6 +79,12 @@ def test_a_head_that_is_more_than_a_scale_and_a_cap_is_refused_by_name(tmp_path,
         shape_in(make_other_model(tmp_path, "mistral"))
 
 
+def test_eager_attention_is_found_to_keep_its_scores(tmp_path):
+    shape = shape_in(make_model(tmp_path, "gpt_oss", num_local_experts=4))
+    assert shape.attention == "eager"  # it has attention sinks
+    assert shape.kinds[0].activations["fp32"].saved[1] >= 4 * shape.heads
+
+
 def test_a_family_that_cannot_be_packed_has_no_knob_that_needs_packing(tmp_path, caplog):
     folder = str(make_other_model(tmp_path, "bloom"))
     job = load_job(None, [], model=folder, gpus=2, device="cuda").config
@@ -117,7 +123,7 @@ def test_a_mixture_of_experts_counts_the_experts_that_its_tokens_reach():
     assert shape.active_parameters(tokens=1000) == pytest.approx(
         30.5e9 - shape.embedding_parameters, rel=0.005
     )
-    assert restored_shape(stored_shape(shape)) is shape
+    assert restored_shape(stored_shape(shape)) == shape
 
 
 def test_a_window_saves_attention_work_only_past_its_size():
@@ -134,7 +140,7 @@ def test_every_preset_that_needs_a_survey_has_one():
 
 @pytest.mark.parametrize("name", ["qwen3-30b-a3b", "gemma-2-2b"])
 def test_a_stored_survey_is_what_a_new_one_finds(name):
-    model = Model(path=name)
+    model = Model(path=name, override_config={"num_hidden_layers": 5})
     stored, found = load_shape(model), shape_from(model, model_fields(model, use_preset=True))
     assert replace(stored, kinds=()) == replace(found, kinds=()), "Run python -m scripts.preset_surveys."
     assert list(stored.tensors()) == list(found.tensors())

@@ -72,6 +72,7 @@ class LiveTensors(CheapProducts):
     def __init__(self, tokens: int) -> None:
         super().__init__()
         self._tokens, self._weights = tokens, 0
+        self._pairs = (tokens, tokens), (tokens, tokens + 1)  # an attention sink adds a column
         self._live: dict[int, tuple[bool, int]] = {}  # by address: whether it is over pairs, and its bytes
         #: The peaks so far, by the number of weights that had been multiplied by.
         self.peaks: defaultdict[int, Footprint] = defaultdict(lambda: (0, 0))
@@ -94,7 +95,7 @@ class LiveTensors(CheapProducts):
         known = {each.untyped_storage().data_ptr() for each in read}
         for tensor in tree_leaves(result):
             if isinstance(tensor, Tensor) and (storage := tensor.untyped_storage()).data_ptr() not in known:
-                self._live[storage.data_ptr()] = tensor.shape[-2:] == (self._tokens,) * 2, storage.nbytes()
+                self._live[storage.data_ptr()] = tensor.shape[-2:] in self._pairs, storage.nbytes()
                 weakref.finalize(storage, self._live.pop, storage.data_ptr(), None)
         (single, pairs), (most_single, most_pairs) = self.now(), self.peaks[self._weights]
         self.peaks[self._weights] = max(single, most_single), max(pairs, most_pairs)
