@@ -75,6 +75,8 @@ class VllmEngine(Engine):
             self.llm.wake_up(tags=["weights"])
         if self._repacks:
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+            if not self._on_gpu:
+                self.llm.apply_model(_pack_experts)
         else:
             self.llm.apply_model(lambda model: _load_all(model, weights))
 
@@ -172,6 +174,13 @@ def _load_all(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
     loaded = model.load_weights(weights)  # type: ignore[operator]
     if missed := [name for name, _ in model.named_parameters() if name not in loaded]:
         raise RunError(f"vLLM took no value for {', '.join(missed[:5])}.")
+
+
+def _pack_experts(model: nn.Module) -> None:
+    """The CPU build packs its experts' weights for its kernel at the first load, and not at later ones."""
+    for module in model.modules():
+        if kernel := getattr(getattr(module, "quant_method", None), "moe_kernel", None):
+            kernel.fused_experts.process_weights_after_loading(module)
 
 
 def sampling_parameters(

@@ -91,7 +91,7 @@ def model_scorer(rank: Rank) -> ModelScorer | None:
         return None
     limit = rank.config.reward.reward_model.max_length or rank.config.max_sequence_length
     tokenizers = rank.inputs.prompts.tokenizer, rank.inputs.reward_tokenizer
-    return ModelScorer(*tokenizers, source.shape.vocab, source.config.pad_token_id, limit)
+    return ModelScorer(*tokenizers, source.shape.vocab, getattr(source.config, "pad_token_id", None), limit)
 
 
 def _has_meaningless_weights(rank: Rank) -> bool:

@@ -71,6 +71,9 @@ class EngineMemory:
         woken = self._weights if self.claims_gpu_fraction or not self._spec.preallocates else 0.0
         limit = self._rollout.checkpoint_engine.update_weights_bucket_megabytes << 20
         copies = self._spec.copies_of_a_tensor * self._actor.width * self._actor.shape.embedding_parameters
+        if self.claims_gpu_fraction and not self._actor.shape.fast:
+            # Reloading collects a module's weights, such as all experts, and builds its shard anew.
+            copies += self._actor.width * self._actor.shape.layer_parameters * (1 + 1 / self._ranks)
         gathered = _gathering(self._actor, limit) + _merging(self._actor) + copies
         return Moment("the weight sync", gathered=gathered, engine=woken)
 

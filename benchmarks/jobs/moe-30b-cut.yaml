@@ -1,0 +1,25 @@
+# The reference job moe-30b-cut: GRPO on as many layers of Qwen3-30B-A3B as one GPU trains without offload_policy.
+# Its flags: --weights random --gpu-memory 79
+data:
+  train_batch_size: 32
+  max_prompt_length: 512
+  max_response_length: 1024
+actor_rollout_ref:
+  model:
+    path: Qwen/Qwen3-30B-A3B
+    override_config: {num_hidden_layers: 5}
+  actor:
+    ppo_mini_batch_size: 16
+    use_dynamic_bsz: true
+    ppo_max_token_len_per_gpu: 24000
+    use_kl_loss: true
+  rollout:
+    name: vllm
+    gpu_memory_utilization: 0.5
+    n: 8
+algorithm:
+  adv_estimator: grpo
+trainer:
+  device: cuda
+  n_gpus_per_node: 1
+  experiment_name: moe-30b-cut
