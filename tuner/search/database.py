@@ -109,4 +109,4 @@ def _create(file: Path, name: str) -> None:
 def _storage(file: Path) -> optuna.storages.RDBStorage:
     # Given a connection, SQLAlchemy never parses the path, and without a pool it keeps no file open.
     options = {"creator": lambda: sqlite3.connect(file), "poolclass": NullPool}
-    return optuna.storages.RDBStorage("sqlite:///", engine_kwargs=options)
+    return optuna.storages.RDBStorage("sqlite:///", engine_kwargs=options, skip_compatibility_check=True)

@@ -49,7 +49,10 @@ class Models:
         for trial in seen.measured[Phase.GEN].values():
             if generation := trial.phases[Phase.GEN].generation:
                 self.engine.observe(priors.config(trial.knobs), generation)
-        self._parts = priors.per_phase(self._count)
+        self._engine_keys = self.space.owned(Phase.GEN)
+        self._generation = priors.per_phase(
+            lambda phase, knobs: self.engine.phase(priors.config(knobs), phase)
+        )
         self._scales = self._calibrate()
         self.regressions = {phase: Regression(self._residuals(phase)) for phase in self.space.phases}
         self._limits = {phase: self._retreat(phase, seen.ooms[phase]) for phase in self.space.phases}
@@ -112,11 +115,11 @@ class Models:
         sizes = [(t.knobs, max(phase.node_host_gib or 0.0 for phase in t.phases.values())) for t in whole]
         return min((gib - self.priors.host_need_gib(knobs) for knobs, gib in sizes if gib), default=0.0)
 
-    def _count(self, phase: str, knobs: Knobs) -> dict[str, float]:
-        """A phase's counted seconds by part. Generation's follow the engines that trials have timed."""
-        if phase == Phase.GEN:
-            return self.engine.phase(self.priors.config(knobs), phase).parts
-        return self.priors.parts(phase, knobs)
+    def _parts(self, phase: str, knobs: Knobs) -> dict[str, float]:
+        """A phase's counted seconds by part. Generation's follow the timed engines, and not the layout."""
+        if phase != Phase.GEN:
+            return self.priors.parts(phase, knobs)
+        return self._generation(phase, self.space.start | {k: knobs[k] for k in self._engine_keys}).parts
 
     def _is_counted(self, phase: str, knobs: Knobs) -> bool:
         return sum(self._parts(phase, knobs).values()) < math.inf

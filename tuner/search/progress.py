@@ -1,6 +1,7 @@
 """Show what a search is doing: one live display on a terminal, and plain lines anywhere else."""
 
 import logging
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -25,11 +26,12 @@ class Progress:
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.best = "none yet"
-        self._clock = clock
-        self._activity, self._phase, self._changes, self._end = "Preparing", "", dict[str, object](), clock()
+        self._clock, self._end = clock, math.inf
+        self._activity, self._phase = "Preparing", ""
+        self._changes: Knobs = {}
 
     def begin(self, activity: str, changes: Knobs | None = None, *, quietly: bool = False) -> None:
-        self._activity, self._phase, self._changes = activity, "", dict(changes or {})
+        self._activity, self._phase, self._changes = activity, "", changes or {}
         if not quietly:
             log.info("%s.", activity)
 
@@ -42,12 +44,13 @@ class Progress:
 
     @property
     def time_left(self) -> str:
-        left = self._end - self._clock()
+        if (left := self._end - self._clock()) == math.inf:
+            return ""
         return f"About {show_duration(left)} left." if left >= 1 else "This takes longer than expected."
 
     @contextmanager
     def shown(self) -> Iterator[None]:
-        console = Console(stderr=True)
+        console = Console(stderr=True, soft_wrap=True)
         with self._live(console) if sys.stderr.isatty() and console.is_interactive else self._logged():
             yield
 

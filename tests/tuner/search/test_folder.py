@@ -58,6 +58,12 @@ def test_a_finished_study_runs_nothing_and_more_trials_extend_it(folder):
     assert (len(study.trials), study.state) == (5, "finished")
 
 
+def test_a_search_that_stopped_by_itself_runs_nothing_more(tmp_path):
+    before, _ = run(tmp_path, trials=None)
+    study, pool = run(tmp_path, trials=None)
+    assert (pool.requests, study.result, study.search.stopped) == ([], before.result, "converged")
+
+
 def test_a_stopped_trial_is_recorded_and_the_finished_ones_are_kept(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path, fault=stop_at(2))
