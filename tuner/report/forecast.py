@@ -52,7 +52,7 @@ class Forecast:
     def __init__(self, study: StudyRecord, best: Measured, lengths: Lengths | None) -> None:
         self.study, self.best, self.lengths = study, best, lengths
         self.config = study.job.with_values(study.trials[best.trial].knobs)
-        self.rates = rates_of(study.hardware.device, study.hardware.name)
+        self.rates = rates_of(study.hardware.device, study.hardware.name, study.hardware.links)
         self._gpu_gib = study.hardware.card_gib or study.hardware.host_gib
         self._shapes = _shapes(study)
         #: The best config's phases at the device's peak rates, without any that the model says cannot run.

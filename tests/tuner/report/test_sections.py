@@ -11,6 +11,7 @@ import pytest
 from tests.support import report_studies as made
 from tests.support.modelled_studies import GRPO, SLOWER, detailed, study_of
 from tests.support.report_pages import figures, plain, section, sections
+from tuner.estimate.time.rates import Links
 from tuner.records import LENGTHS_FILE, load_study
 from tuner.report import bottlenecks as limits
 from tuner.report.forecast import Forecast, load_lengths
@@ -117,6 +118,8 @@ def test_communication_is_marked_as_projected_or_measured_and_one_rank_has_none(
     text = plain(section(render(study, lengths), "communication"))
     assert "projected" in text and "450 GB/s" in text and "update_actor 4.00 40% 75% 1.00" in text
     assert "update_critic" not in text
+    study.hardware.links = Links(node=32)
+    assert "at 32 GB/s per GPU" in render(study, lengths)
     update.communication.basis = "measured"
     text = plain(section(render(study, lengths), "communication"))
     assert "Communication · measured" in text and "projected" not in text and "GB/s" not in text
