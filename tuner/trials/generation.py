@@ -85,7 +85,7 @@ class GenerationTrials:
                 if rank.world.any(schedule_seconds(timer.schedule, speed) > left):
                     responses, note = self._limited_rollout(step, timer, speed, left)
                     limited = worst.model_copy(update={"responses": responses})
-                    return limited, note and f"To stay within {seconds:g} s, {note}"
+                    return limited, note and f"To stay within {seconds:g} s, {note}."
         step.run_phase(Phase.GEN)
         step.run_phase(Phase.REWARD)
         prompts = tuple(step.rollouts.prompt_lengths(step.prompts).tolist())  # dynamic sampling chooses them
@@ -104,14 +104,12 @@ class GenerationTrials:
         )
         batch = replace(step.rollouts, engine=engine).generate(step.request)
         engine.sleep()
-        cuts = [
-            f"about {engine.borrowed:.0%} of the responses took the length of another that had run as long"
-        ] * bool(engine.borrowed)
-        cuts += [f"about {engine.unfinished:.0%} were unfinished, and count at the limit"] * bool(
-            engine.unfinished
-        )
-        cuts += ["the rounds of dynamic sampling were assumed"] * rank.config.algorithm.filter_groups.enable
-        return tuple(batch.response_lengths.tolist()), f"{'; '.join(cuts)}." if cuts else ""
+        cuts = {
+            f"about {engine.borrowed:.0%} of the responses took the length of another": engine.borrowed,
+            f"about {engine.unfinished:.0%} were unfinished, and count at the limit": engine.unfinished,
+            "the rounds of dynamic sampling were assumed": rank.config.algorithm.filter_groups.enable,
+        }
+        return tuple(batch.response_lengths.tolist()), "; ".join(cut for cut, made in cuts.items() if made)
 
 
 def _finish_without_engine(step: Step) -> Cost:

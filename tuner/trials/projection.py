@@ -64,6 +64,8 @@ class Projection:
         schedule = timer.replayer.schedule(self._config, timer.limits, speed)
         result.seconds += result.generation.seconds
         if self._emulated:
+            own = timer.replayer.first_engine(self._config, timer.limits)
+            result.wait_seconds += max(0.0, result.generation.seconds - schedule_seconds(own, speed))
             seconds = schedule_seconds(schedule, timer.work.parts["communication"])
             result.communication = CommunicationTime(seconds=seconds, hidden_seconds=0.0, basis="projected")
         else:

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from trainer.config.rehearsal import Lengths
 from trainer.errors import InputError
+from trainer.specs.phases import Phase
 from tuner.launch.node import NodeReport
 from tuner.launch.ranks import Event
 from tuner.launch.watch import first_cause
@@ -44,8 +45,8 @@ def merge(nodes: Sequence[NodeReport], copies: int = 1) -> Outcome:
     by_node = [[RankReport.of(events) for events in node.results.values()] for node in nodes]
     ranks = [rank for node in by_node for rank in node]
     steps = [step for index in sorted(ranks[0].steps) if (step := _merge_step(by_node, index))]
-    for phase in (phase for step in steps for phase in step.values()):
-        phase.node_host_gib = phase.host_gib and phase.host_gib * copies
+    for step in steps:
+        _add_node_memory(step, copies)
     outcome = Outcome(
         status="ok",
         steps=steps,
@@ -70,6 +71,13 @@ def merge(nodes: Sequence[NodeReport], copies: int = 1) -> Outcome:
         outcome.cause = failure.describe(len(ranks))
         outcome.peak_gib = _most([measured, outcome.peak_gib])
     return outcome
+
+
+def _add_node_memory(step: dict[str, PhaseResult], copies: int) -> None:
+    """The emulated ranks need what rank 0 does, except for what it alone collects to save a model."""
+    usual = _most([phase.host_gib for name, phase in step.items() if name != Phase.SAVE_CHECKPOINT]) or 0.0
+    for phase in step.values():
+        phase.node_host_gib = phase.host_gib and phase.host_gib + (copies - 1) * min(phase.host_gib, usual)
 
 
 def _merge_step(nodes: list[list[RankReport]], index: int) -> dict[str, PhaseResult]:

@@ -22,6 +22,7 @@ from trainer.runtime.passes import Pass
 from trainer.runtime.process import run_rank
 from trainer.runtime.rank import Rank
 from trainer.runtime.startup import join
+from tuner.trials.engine_timer import EngineTimer
 from tuner.trials.measure import TrialExecutor
 from tuner.trials.protocol import TrialRequest
 
@@ -66,6 +67,7 @@ REQUESTS = {
     "check": {"kind": "check"},
     "steps": {"kind": "steps"},
     "warm steps": {"kind": "steps"},
+    "part": {"kind": "steps", "part": 0.5},  # as if the step were long
 }
 
 
@@ -79,6 +81,7 @@ def serve_all(config, rank):
         events.reset_mock()
         with (
             mock.patch.object(engine, "generate", wraps=engine.generate) as generate,
+            mock.patch.object(EngineTimer, "cheaper_than_the_step", return_value=name == "part"),
             mock.patch.object(engine, "load", wraps=engine.load) as load,
             mock.patch.object(Pass, "accumulate", autospec=True, side_effect=Pass.accumulate) as accumulate,
         ):
@@ -135,6 +138,7 @@ def served(tmp_path_factory):
 def test_every_phase_is_timed_and_every_response_is_trained_on(served, name):
     found = served[name]
     assert list(found["trial"]["seconds"]) == list(found["steps"]["seconds"]) == found["phases"]
+    assert list(found["part"]["seconds"]) == found["phases"]
     assert set(found["phases"]) < found["check"]["seconds"].keys()
     assert found["update"]["seconds"]["update_actor"] > 0
     assert found["warm steps"]["trained"] == 12
