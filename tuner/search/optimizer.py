@@ -71,10 +71,8 @@ class Optimizer:
         total = self.price(knobs, self.space.values)
         if not penalties:
             return total + sum(self._seconds(phase, knobs) for phase in self.space.phases)
-        host = self.models.host_need_gib(knobs) / self.models.host_limit_gib - 1
-        return (
-            total + sum(self._phase_score(phase, knobs) for phase in self.space.phases) + self._penalty(host)
-        )
+        total += self._penalty(self.models.host_need_gib(knobs) / self.models.host_limit_gib - 1)
+        return total + sum(self._phase_score(phase, knobs) for phase in self.space.phases)
 
     def fits(self, knobs: Knobs) -> bool:
         """Whether the config's score holds no penalty."""
@@ -87,13 +85,13 @@ class Optimizer:
 
     def best(self, start: Knobs, *, layouts: bool = True) -> Knobs:
         """Tune each phase. Then take any change of layout that pays once its phases are tuned again."""
-        knobs, before = self._settable(start), None
-        while knobs != before:
-            before = knobs = self._tuned(knobs)
-            slack = self._slack(knobs) if layouts else {}
-            for move in self._layout_moves(before) if layouts else ():
+        knobs, before = self._tuned(self._settable(start)), math.inf
+        while layouts and (now := self.score(knobs)) < before:
+            before, slack = now, self._slack(knobs)
+            for move in self._layout_moves(knobs):
                 if (phases := self._to_tune_again(knobs, moved := knobs | move, slack)) is not None:
                     knobs = min(knobs, self._sweep(moved, phases), key=self.score)
+            knobs = min(knobs, self._tuned(knobs), key=self.score)
         return self.space.canonical(knobs)
 
     def neighbours(self, key: str, knobs: Knobs) -> list[Knobs]:
@@ -149,17 +147,15 @@ class Optimizer:
         keys, problems, predict = self._owned[phase], self.models.priors.problems, self.models.predict
 
         def score(setting: Knobs) -> float:
-            return sum(self._phase_score(p, setting) for p in self._affected[phase]) + self.price(
-                setting, keys
-            )
+            scores = (self._phase_score(each, setting) for each in self._affected[phase])
+            return sum(scores) + self.price(setting, keys)
 
         knobs = min(knobs, self._filled(phase, knobs), key=score)
         for key in keys:
             for value in self._nearby(key, knobs):
-                old, new = predict(phase, knobs), predict(phase, moved := knobs | {key: value})
-                if KNOBS[key].kind not in _SIZES and not math.isclose(
-                    old.need_gib, new.need_gib, rel_tol=TIE
-                ):
+                moved = knobs | {key: value}
+                change = predict(phase, moved).need_gib / predict(phase, knobs).need_gib - 1
+                if abs(change) > TIE and KNOBS[key].kind not in _SIZES:
                     moved = min(moved, self._filled(phase, moved), key=score)
                 if score(moved) < score(knobs) and len(problems(moved)) <= len(problems(knobs)):
                     knobs = moved

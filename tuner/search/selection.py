@@ -34,15 +34,19 @@ class Selection:
         """The combination without the changes that gain nothing, if that is better than every trial."""
         if (knobs := self.combination) is None:
             return None
-        for key in [*self.space.values] * 2:  # putting one back can make another needless
-            plain = self.space.canonical(knobs | {key: self.space.own[key]})
-            if self.optimizer.score(plain) < self.optimizer.score(knobs) and (
-                self._usable(plain) or (may_measure and self.seen.is_new(plain))
-            ):
-                knobs = plain
+        knobs = self.plain(knobs, may_measure=may_measure)
         margin = LEAST_GAIN / 2 * self.optimizer.step
         better = not self.ranking or self.optimizer.score(knobs) < self._score(self.ranking[0]) - margin
         return knobs if better and self.seen.is_new(knobs) else None
+
+    def plain(self, knobs: Knobs, *, may_measure: bool = True) -> Knobs:
+        """The config with the user's value for each knob whose change neither gains time nor lets it fit."""
+        for key in [*self.space.values] * 2:  # putting one back can make another needless
+            undone = self.space.canonical(knobs | {key: self.space.own[key]})
+            better = self.optimizer.score(undone) < self.optimizer.score(knobs)
+            if better and (self._usable(undone) or (may_measure and self.seen.is_new(undone))):
+                knobs = undone
+        return knobs
 
     def same_generation(self, first: Knobs, second: Knobs) -> bool:
         """Whether two engines do the same work: they differ at most in a cache that neither one fills."""

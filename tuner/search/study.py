@@ -50,10 +50,11 @@ class OptunaStudy:
             self._tell(same or TrialRecord(number=-1, knobs=knobs, status="host_oom"))
         return None
 
-    def ask_for(self, knobs: Knobs) -> None:
-        """Start a trial of a given config, such as the user's own."""
+    def ask_for(self, knobs: Knobs) -> Knobs:
+        """Start a trial of a given config, such as the user's own, and return that config."""
         self._study.enqueue_trial(self._parameters.of(knobs))
         self._asked = self._study.ask(self._parameters.distributions)
+        return knobs
 
     def tell(self, trial: TrialRecord) -> None:
         """Report how the trial that was last asked for ended."""

@@ -48,9 +48,8 @@ class TrialLoop:
         self.folder, self.study, self.space = folder, folder.study, folder.space
         self.priors, self.runner, self.budget, self.goal = priors, runner, budget, goal
         self._patience = self.space.definition.settings.patience
-        self._patience = (
-            MORE_PATIENCE * max(1, self._patience) if goal.sampler in OPTUNA_SAMPLERS else self._patience
-        )
+        if goal.sampler in OPTUNA_SAMPLERS:
+            self._patience = MORE_PATIENCE * max(1, self._patience)
 
     def select(self) -> Selection:
         """Fit the models to all that the study holds now."""
@@ -61,21 +60,11 @@ class TrialLoop:
         optuna_study = OptunaStudy(self.study, self.priors, self.goal.sampler)
         while (left := (self.goal.trials or math.inf) - len(self.study.trials)) > 0:
             self.runner.progress.begin("Choosing the next trial", quietly=True)
-            selection, origin = self.select(), self.goal.sampler
-            if not self.study.trials:
-                knobs, origin = self.space.own, "baseline"
-            elif left == 1 and (final := self._final(selection)):
-                knobs, origin = final, "combined"
-            elif isinstance(proposal := self._proposal(selection, optuna_study), dict):
-                knobs = proposal
-            elif final := self._final(selection):
-                knobs, origin = final, "combined"
-            else:
-                return proposal
-            if origin != self.goal.sampler:
-                optuna_study.ask_for(knobs)
+            selection = self.select()
+            if isinstance(chosen := self._next(selection, optuna_study, last=left == 1), str):
+                return chosen
             self.study.state, self.study.message, self.study.result = "running", "", None
-            self.folder.add(trial := self._run_trial(selection, knobs, origin))
+            self.folder.add(trial := self._run_trial(selection, *chosen))
             optuna_study.tell(trial)
             self._report(trial)
         return "trials"
@@ -87,9 +76,24 @@ class TrialLoop:
         trials = max(0, (self.goal.trials or max(usual, done + 1)) - done)
         starts = (durations.warm is None) + trials * (self.goal.sampler in OPTUNA_SAMPLERS)
         seconds = trials * len(self.space.phases) * durations.phase + starts * durations.start
-        return min(
-            seconds + self.budget.verification(self.space.definition.settings.rounds), self.budget.left
-        )
+        seconds += self.budget.verification(self.space.definition.settings.rounds)
+        return min(seconds, self.budget.left)
+
+    def _next(
+        self, selection: Selection, optuna_study: OptunaStudy, *, last: bool
+    ) -> tuple[Knobs, str] | Stop:
+        """The next trial's config and origin, or why there is none."""
+        if not self.study.trials:
+            return optuna_study.ask_for(self.space.own), "baseline"
+        if last and (final := self._final(selection)):
+            return optuna_study.ask_for(final), "combined"
+        if isinstance(knobs := self._proposal(selection, optuna_study), str):
+            final = self._final(selection)
+            return (optuna_study.ask_for(final), "combined") if final else knobs
+        # No trial follows the last one that could put its needless changes back.
+        if last and (plain := selection.plain(knobs)) != knobs and selection.seen.is_new(plain):
+            knobs = optuna_study.ask_for(plain)
+        return knobs, self.goal.sampler
 
     def _proposal(self, selection: Selection, optuna_study: OptunaStudy) -> Knobs | Stop:
         if keeps_failing(self.study.trials):
@@ -138,9 +142,8 @@ class TrialLoop:
         trial.log = f"logs/trial-{number:03d}.log"
         self.folder.begin(trial)
         changes = {key: value for key, value in knobs.items() if value != self.space.own[key]}
-        self.runner.progress.begin(
-            f"Trial {number}" if number else "Measuring your own settings", changes, quietly=number > 0
-        )
+        title = f"Trial {number}" if number else "Measuring your own settings"
+        self.runner.progress.begin(title, changes, quietly=number > 0)
         allowance = self.budget.allowance(knobs) if number else math.inf
         outcome = self.runner.run(
             "trial",
@@ -187,10 +190,8 @@ def completed(begun: TrialRecord, outcome: Outcome, priors: Priors) -> TrialReco
     trial.phases = {phase: known[phase] for phase in priors.space.phases if phase in known}
     trial.status, trial.cause, trial.failed_phase = judge(outcome, thrash_fails=trial.number > 0)
     results = trial.phases.values()
-    trial.peak_gib, trial.host_gib = (
-        highest(r.peak_gib for r in results),
-        highest(r.host_gib for r in results),
-    )
+    trial.peak_gib = highest(result.peak_gib for result in results)
+    trial.host_gib = highest(result.host_gib for result in results)
     if trial.status in ("ok", "pruned"):
         trial.step_seconds = sum(result.seconds for result in results)
         trial.throughput = priors.lengths.tokens / priors.space.job.world_size / trial.step_seconds

@@ -208,6 +208,11 @@ def test_a_nodes_host_memory_is_a_limit_only_if_it_is_known(tmp_path):
     assert "host memory" in tiny.message
 
 
+def test_a_space_that_leaves_nothing_to_choose_checks_the_users_settings(tmp_path):
+    study, pool = run(tmp_path, space=f"knobs:\n  {LIMIT}: 24000\n")
+    assert (study.result.verdict, study.search.stopped, pool.kinds()[-1]) == ("keep", "exhausted", "check")
+
+
 def test_a_value_that_keeps_crashing_is_given_up(tmp_path):
     space = f"knobs:\n  {LIMIT}: auto\n  {SHARE}: auto\n"
     study, _ = run(tmp_path, space=space, fault=lambda request: recomputes_nothing(request) and CRASH)
