@@ -11,10 +11,14 @@ from tuner.estimate.regression import Regression, Residual, Terms
 from tuner.records import CheckRecord, Knobs, TrialRecord
 from tuner.search.observations import MAX_RETRIES, Observations
 from tuner.search.priors import Priors, computed_in
+from tuner.space.knobs import KNOBS
 
 #: How far off counted work may be, as standard deviations: in each of its parts, and through an effect that
 #: it misses of a knob over its whole range, or of a single value. All are fractions of the counted time.
 PART_ERROR, KNOB_ERROR, VALUE_ERROR = 0.4, 0.02, 0.004
+#: Counted work can hide the whole cost of these switches behind compute. Until a trial has measured one, it
+#: is taken to add this fraction to a phase.
+HIDDEN_KINDS, HIDDEN_COST = ("activation_offload", "offload_policy", "enforce_eager"), 0.2
 #: The noise of a timing: a fraction of it, and some seconds.
 NOISE, JITTER_SECONDS = {"cuda": 0.007, "cpu": 0.04}, 0.001
 #: How far below a failure a phase's memory must stay, after its first, second, third and later failures.
@@ -50,9 +54,8 @@ class Models:
             if generation := trial.phases[Phase.GEN].generation:
                 self.engine.observe(priors.config(trial.knobs), generation)
         self._engine_keys = self.space.owned(Phase.GEN)
-        self._generation = priors.per_phase(
-            lambda phase, knobs: self.engine.phase(priors.config(knobs), phase)
-        )
+        self._generation = priors.per_phase(lambda gen, knobs: self.engine.phase(priors.config(knobs), gen))
+        self._hidden = [key for key in self.space.values if KNOBS[key].kind in HIDDEN_KINDS]
         self._scales = self._calibrate()
         self.regressions = {phase: Regression(self._residuals(phase)) for phase in self.space.phases}
         self._limits = {phase: self._retreat(phase, seen.ooms[phase]) for phase in self.space.phases}
@@ -117,9 +120,12 @@ class Models:
 
     def _parts(self, phase: str, knobs: Knobs) -> dict[str, float]:
         """A phase's counted seconds by part. Generation's follow the timed engines, and not the layout."""
-        if phase != Phase.GEN:
-            return self.priors.parts(phase, knobs)
-        return self._generation(phase, self.space.start | {k: knobs[k] for k in self._engine_keys}).parts
+        if phase == Phase.GEN:
+            parts = self._generation(phase, self.space.start | {k: knobs[k] for k in self._engine_keys}).parts
+        else:
+            parts = self.priors.parts(phase, knobs)
+        hidden = [key for key in self._hidden if knobs[key] and phase in computed_in(key)]
+        return parts | {f"hidden by {key}": HIDDEN_COST * sum(parts.values()) for key in hidden}
 
     def _is_counted(self, phase: str, knobs: Knobs) -> bool:
         return sum(self._parts(phase, knobs).values()) < math.inf
@@ -136,17 +142,15 @@ class Models:
                 pairs[phase] = sum(parts.values()) - parts["offload"], result.seconds - result.offload_seconds
         usual = statistics.median([real / counted for counted, real in pairs.values() if counted] or [1.0])
         scales = dict.fromkeys(self.space.phases, (usual, 0.0))
-        for phase, (
-            counted,
-            real,
-        ) in pairs.items():  # what is far beyond the usual factor is not counted work
+        # Time that is far beyond the usual factor is not counted work, but for example the reward function's.
+        for phase, (counted, real) in pairs.items():
             factor = min(real / counted, 3 * usual) if counted else usual
             scales[phase] = factor, real - factor * counted
         return scales
 
     def _prior(self, phase: str, knobs: Knobs) -> list[tuple[float, dict[Hashable, float]]]:
         """The expected seconds and their terms: of the phase's work, and of its waits for offload."""
-        parts, (factor, constant) = dict(self._parts(phase, knobs)), self._scales[phase]
+        parts, (factor, constant) = self._parts(phase, knobs), self._scales[phase]
         moves = parts.pop("offload")
         work = factor * sum(parts.values()) + constant
         of_work: dict[Hashable, float] = {name: PART_ERROR * factor * part for name, part in parts.items()}

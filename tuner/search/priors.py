@@ -17,9 +17,6 @@ from tuner.space.space import Inputs, Space
 
 #: The fraction of a host's memory that the workers may plan to fill.
 HOST_FRACTION = 0.9
-#: Counted work hides streaming from the host wholly behind compute. Until a trial shows that, it is taken to
-#: cost this fraction of the compute.
-STREAMING_COST = 0.2
 T = TypeVar("T")
 
 
@@ -59,14 +56,11 @@ class Priors:
         self.keys = {
             phase: [k for k in space.values if phase in space.phases_of(k)] for phase in space.phases
         }
-        self._streaming = [
-            k for k in space.values if KNOBS[k].kind in ("activation_offload", "offload_policy")
-        ]
         self.config = self._per_config(space.config)
         self.problems = self._per_config(space.problems)
         self.host_need_gib = self._per_config(lambda knobs: self.memory.host_gib(self.config(knobs)))
         self.estimate = self.per_phase(self._estimate)
-        self.parts = self.per_phase(self._parts)
+        self.parts = self.per_phase(lambda phase, knobs: self.time.phase(self.config(knobs), phase).parts)
 
     def likely_step_seconds(self) -> float:
         """A step's time under the user's settings: twice what it would take at peak rates."""
@@ -88,15 +82,6 @@ class Priors:
         keys = list(self.space.values)
         cached = lru_cache(maxsize=1024)(lambda values: function(dict(zip(keys, values, strict=True))))
         return lambda knobs: cached(tuple(map(knobs.get, keys)))
-
-    def _parts(self, phase: str, knobs: Knobs) -> dict[str, float]:
-        parts = self.time.phase(self.config(knobs), phase).parts
-        streams = sum(bool(knobs[key]) for key in self._streaming if phase in computed_in(key))
-        return (
-            parts | {"streaming": parts["streaming"] + streams * STREAMING_COST * parts["compute"]}
-            if streams
-            else parts
-        )
 
     def _estimate(self, phase: str, knobs: Knobs) -> Estimate:
         config, tokens = self.config(knobs), math.inf

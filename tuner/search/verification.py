@@ -54,11 +54,9 @@ class Verification:
         ranked = [t for t in self.selection.ranking if among is None or t.number in among]
         candidates, own = self._candidates(ranked), self.study.trials[0]
         # A candidate that may well lose to the user's settings is checked only once it has won.
-        likely = candidates and not (
-            self._baseline_fits() and self._within(own, candidates[0], 2 * LEAST_SPREAD)
-        )
+        close = candidates and self._baseline_fits() and self._within(own, candidates[0], 2 * LEAST_SPREAD)
         self.runner.progress.expect(min(self.budget.verification(self._wanted_rounds), self.budget.left))
-        if likely and not self._passes_check(candidates[0]):
+        if candidates and not close and not self._passes_check(candidates[0]):
             return None
         if not self._confirm_steadily(candidates + [own] * self._baseline_runs()):
             return None
@@ -67,9 +65,8 @@ class Verification:
 
     def settle(self, *, or_own: bool) -> Result | None:
         """Fall back on the best config that has passed its check, ``or_own`` on the user's settings."""
-        while safe := [
-            t.number for t in self._select().ranking if self._checked(t) or (or_own and not t.number)
-        ]:
+        allowed = {check.trial for check in self.study.checks} | ({0} if or_own else set())
+        while safe := [trial.number for trial in self._select().ranking if trial.number in allowed]:
             if result := self.attempt(safe):  # or else one more config has failed, and is out
                 return result
         return None
@@ -83,9 +80,8 @@ class Verification:
 
     def _within(self, trial: TrialRecord, other: TrialRecord, fraction: float) -> bool:
         """Whether a trial's config is expected to be at most this much slower than the other's."""
-        return self.selection.models.seconds(trial.knobs) <= self.selection.models.seconds(other.knobs) * (
-            1 + fraction
-        )
+        seconds = self.selection.models.seconds
+        return seconds(trial.knobs) <= seconds(other.knobs) * (1 + fraction)
 
     def _baseline_runs(self) -> bool:
         failed = any(record.trial == 0 and record.status != "ok" for record in self.study.finals)
@@ -147,9 +143,8 @@ class Verification:
         for _ in range(MAX_RERUNS):
             if not self._confirm(contenders):
                 return False
-            if not (
-                self._affords(contenders, MIN_ROUNDS) and any(self._match(n, last).disturbed for n in others)
-            ):
+            disturbed = any(self._match(number, last).disturbed for number in others)
+            if not (disturbed and self._affords(contenders, MIN_ROUNDS)):
                 return True
             log.warning("The machine's speed changed during the confirmation runs, so they are run again.")
             discard_repeats([record for record in self.study.finals if record.trial in numbers])
@@ -163,9 +158,8 @@ class Verification:
             records = {number: ConfirmationRecord(trial=number) for number in numbers}
             self.study.finals = [*(f for f in self.study.finals if f.status != "ok"), *records.values()]
         done, least = min(len(records[n].repeats) for n in numbers), MIN_ROUNDS * (len(numbers) > 1)
-        rounds = next(
-            (n for n in range(self._wanted_rounds, least, -1) if self._affords(contenders, n - done)), least
-        )
+        wanted = range(self._wanted_rounds, least, -1)
+        rounds = next((count for count in wanted if self._affords(contenders, count - done)), least)
         engines = {self.budget.durations.engine(trial.knobs) for trial in contenders}
         order = running_order(numbers, rounds, passes=2 if len(engines) > 1 else rounds)
         for place, number in enumerate(order, 1):
@@ -179,9 +173,8 @@ class Verification:
         return True
 
     def _affords(self, contenders: list[TrialRecord], rounds: int) -> bool:
-        return self.budget.confirmation([t.knobs for t in contenders], rounds) <= self._time_to_confirm(
-            contenders
-        )
+        seconds = self.budget.confirmation([trial.knobs for trial in contenders], rounds)
+        return seconds <= self._time_to_confirm(contenders)
 
     def _time_to_confirm(self, contenders: list[TrialRecord]) -> float:
         """The seconds left for confirmation runs, after reserving the best trial's worst-case check."""
