@@ -88,6 +88,9 @@ class SimulatedPool:
 
     def _serve(self, request):
         config, results = request.config, {}
+        if self.model.engine_problem(config):
+            cause = "ValueError: No available memory for the cache blocks."
+            return Outcome(status="oom", cause=cause, failed_phase="start")
         needs, slowdown = self.needs(config), self.slowdown(request)
         for phase in request.phases or phases(config):
             if needs[phase] > self.card_gib - request.headroom_gib:

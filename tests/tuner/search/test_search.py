@@ -213,6 +213,14 @@ def test_a_space_that_leaves_nothing_to_choose_checks_the_users_settings(tmp_pat
     assert (study.result.verdict, study.search.stopped, pool.kinds()[-1]) == ("keep", "exhausted", "check")
 
 
+def test_an_engine_that_cannot_start_gets_more_memory_and_not_less(tmp_path):
+    refusal = Outcome(status="oom", cause="No available memory for the cache blocks.", failed_phase="start")
+    space = f"knobs:\n  {UTILIZATION}: auto\n"
+    study, _ = run(tmp_path, space=space, fault=lambda r: r.config.value(UTILIZATION) <= 0.5 and refusal)
+    assert [trial.status for trial in study.trials[:2]] == ["oom", "ok"]
+    assert study.result.reasons[UTILIZATION].required
+
+
 def test_a_value_that_keeps_crashing_is_given_up(tmp_path):
     space = f"knobs:\n  {LIMIT}: auto\n  {SHARE}: auto\n"
     study, _ = run(tmp_path, space=space, fault=lambda request: recomputes_nothing(request) and CRASH)
