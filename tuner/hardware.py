@@ -79,11 +79,6 @@ def host_memory_gib() -> float:
     return min(min(limits) / GIB, positive_variable(HOST_LIMIT_VARIABLE) or float("inf"))
 
 
-def target_host_gib(stated: float | None, *, elsewhere: bool) -> float | None:
-    """The host memory of a node that will run the job. None if it runs ``elsewhere``, and none is stated."""
-    return stated or (None if elsewhere else host_memory_gib())
-
-
 def host_free_gib() -> float:
     """What can still be allocated before the kernel must kill something."""
     left = [psutil.virtual_memory().available, *(limit - used for limit, used in memory_limits())]

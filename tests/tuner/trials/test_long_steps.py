@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
+from tests.support.engines import case, interpreter
 from tests.support.faults import make_job
+from tests.support.models import make_model
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths, Rehearsal
 from tuner.estimate.time.rates import Links
@@ -106,3 +108,20 @@ def test_real_ranks_measure_communication_and_limit_the_first_rollout(job, tmp_p
     assert update.communication.basis == "measured"
     assert 0 < update.communication.exposed_seconds < update.seconds
     assert (phases["gen"].generation.basis, update.node_host_gib) == ("modelled", update.host_gib)
+
+
+@pytest.mark.parametrize("setup", [case("vllm", device) for device in ("cpu", "cuda")])
+def test_vllm_is_timed_and_checked_without_generating_the_step(setup, job, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    model = make_model(tmp_path / "model", vocab_size=512, hidden_size=256, head_dim=64)
+    engine = ["rollout.name=vllm", "rollout.tensor_model_parallel_size=2", "rollout.decode_burst=4"]
+    engine += ["rollout.gpu_memory_utilization=0.2", "rollout.max_num_batched_tokens=256"]
+    engine += [f"+rollout.engine_kwargs.vllm.kv_cache_memory_bytes={1 << 24}"]
+    config = load_job(job, [*LONG, *engine], model=str(model), gpus=4, device=setup.device).config
+    with WorkerPool([interpreter(setup), "-c", WORKER]) as pool:
+        workers = Workers(pool, config, tmp_path, True)
+        timed, checked = (workers.run(kind)[0].steps[0]["gen"] for kind in ("trial", "check"))
+    assert timed.generation.cache_tokens > config.max_sequence_length
+    assert (timed.generation.basis, timed.communication.basis) == ("modelled", "projected")
+    assert 0 < timed.communication.seconds < timed.seconds
+    assert (checked.share, checked.need_gib > 0) == (0, True)
