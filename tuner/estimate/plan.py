@@ -45,7 +45,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class ConfigEstimate:
     """What the models say of one config."""
 
     memory: dict[str, PhaseMemory]
@@ -76,12 +76,12 @@ class Plan:
     machine: Machine
     rates: Rates
     lengths: Lengths  # that the times are for
-    own: Estimate
+    own: ConfigEstimate
     obstacles: list[str]  # why it does not fit
     remarks: list[str]  # what slows it down
     #: The changes that make it fastest, and the estimate with them. Both are None if nothing fits.
     changes: Changes | None
-    advised: Estimate | None
+    advised: ConfigEstimate | None
 
     @classmethod
     def of(cls, config: Config, machine: Machine, references: Set[str] = frozenset()) -> Self:
@@ -95,9 +95,9 @@ class Plan:
             MemoryModel(shapes, machine.gpu_gib),
             TimeModel(shapes, lengths, rates, machine.gpu_gib),
         )
-        own = Estimate.of(config, memory, time)
+        own = ConfigEstimate.of(config, memory, time)
         changes = Advisor(config, memory, time, machine.usable_gib, machine.host_gib or math.inf).fastest()
-        advised = None if changes is None else Estimate.of(config.with_values(changes), memory, time)
+        advised = None if changes is None else ConfigEstimate.of(config.with_values(changes), memory, time)
         changes = changes and changes | _held(config, changes, references)
         obstacles = _obstacles(own, machine, memory.engine_problem(config))
         remarks = _starved_cache(config, own, time)
@@ -172,7 +172,7 @@ def _seconds(seconds: float) -> float | None:
     return round(seconds, 3) if math.isfinite(seconds) else None
 
 
-def _obstacles(own: Estimate, machine: Machine, engine_problem: str | None) -> list[str]:
+def _obstacles(own: ConfigEstimate, machine: Machine, engine_problem: str | None) -> list[str]:
     (name, peak), host = own.fullest, machine.host_gib
     found = [f"{name} needs {peak.need_gib:.1f} GiB ({peak.moment})."] * (peak.need_gib > machine.usable_gib)
     if engine_problem:
@@ -182,7 +182,7 @@ def _obstacles(own: Estimate, machine: Machine, engine_problem: str | None) -> l
     return found
 
 
-def _starved_cache(config: Config, own: Estimate, time: TimeModel) -> list[str]:
+def _starved_cache(config: Config, own: ConfigEstimate, time: TimeModel) -> list[str]:
     if not math.isfinite(own.times[Phase.GEN].seconds):
         return []
     generation = time.generation(config)
@@ -194,7 +194,7 @@ def _starved_cache(config: Config, own: Estimate, time: TimeModel) -> list[str]:
     ]
 
 
-def _unused_memory(own: Estimate, advised: Estimate, usable_gib: float) -> list[str]:
+def _unused_memory(own: ConfigEstimate, advised: ConfigEstimate, usable_gib: float) -> list[str]:
     """The phases that could go faster on memory that they leave free, or else that none can use it."""
     free = {name: usable_gib - phase.need_gib for name, phase in own.memory.items()}
     roomy = [name for name, gib in free.items() if gib > UNUSED * usable_gib]

@@ -3,7 +3,7 @@
 import math
 import statistics
 
-from tuner.estimate.plan import Estimate, Plan
+from tuner.estimate.plan import ConfigEstimate, Plan
 from tuner.space.definition import HEADROOM
 
 
@@ -81,7 +81,7 @@ def _totals(plan: Plan) -> list[str]:
     return [host, f"KV cache: {_cache(plan, own)}.", *plan.remarks]
 
 
-def _cache(plan: Plan, estimate: Estimate) -> str:
+def _cache(plan: Plan, estimate: ConfigEstimate) -> str:
     sequences = estimate.kv_tokens // plan.config.max_sequence_length
     return f"{estimate.kv_tokens:,} tokens per engine, or {sequences:,} full sequence{'s' * (sequences != 1)}"
 
