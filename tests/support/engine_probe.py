@@ -3,6 +3,7 @@
 It runs in a process of its own, because vLLM patches torch and never gives its memory back.
 """
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -88,6 +89,7 @@ def exhaust_sglang(engine):
     try:
         engine.load(weights())
     except RunError as error:
+        shutil.rmtree(engine._folder.path)  # after a failure, that is the launcher's job
         return failure_kind(error), str(error)
 
 
