@@ -1,23 +1,40 @@
-"""For an export to verl, adjust the tuned settings that depend on a feature that verl lacks.
+"""Adjust the settings that depend on a feature that verl lacks, for a search or for an export.
 
-Within a pass, the search trades memory between the micro-batch and the other knobs. What it gave up for a
-knob that verl lacks goes back to the job's value. Then whatever would not fit in verl is lowered.
+Within a pass, the search trades memory between the micro-batch and the other knobs. In an export, what it
+gave up for a knob that verl lacks goes back to the job's value. Then whatever would not fit is lowered.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from trainer.config.roles import phases
 from trainer.config.schema import Config
-from trainer.config.verl.differences import micro_batch_tokens, why_left_out
-from trainer.config.verl.export import assignments
+from trainer.config.verl.differences import micro_batch_tokens, why_left_out, without_fast_paths
+from trainer.config.verl.export import assignments, refuse_beyond_verl
 from trainer.errors import InputError
 from trainer.specs.phases import BATCHING_KEYS, PHASE_ROLE, UPDATES, Phase
 from tuner.estimate.advice import cheapest_fix
 from tuner.estimate.memory.verl import VerlMemoryModel, with_all_passes
 from tuner.space.declaration import LESS, MORE, Knob
+from tuner.space.definition import Definition
 from tuner.space.knobs import KEYS, KNOBS
+from tuner.space.ranges import Ranges
+from tuner.space.space import Space
 
 _ACTIVATION_SAVINGS = ("checkpointing", "activation_offload")
+
+
+def space_for_verl(definition: Definition, ranges: Ranges) -> Space:
+    """The space of a search for verl, whose job is the user's without the fast paths that verl lacks."""
+    refuse_beyond_verl(ranges.job)
+    job, changes = without_fast_paths(ranges.job, ranges.shapes)
+    space = Space(definition, replace(ranges, job=job))
+    changed = assignments({key: value for _, values in changes for key, value in values.items()})
+    space.notes.append(
+        f"This study tunes for verl, so every trial works as verl would{f': {changed}' if changed else ''}. "
+        "On GPUs, settings fit in the worst case only if the memory that verl is estimated to need fits too."
+    )
+    return space
 
 
 def undo_coupled(job: Config, tuned: Config, *, job_fits: bool) -> tuple[Config, list[str]]:

@@ -1,15 +1,21 @@
 """The memory that verl is estimated to need, and the job that a search for verl runs."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.support.jobs import own_job
+from tests.support.simulated_pool import SimulatedPool, make_space, search
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.rules import problems
 from trainer.config.verl.differences import for_models, in_verl, why_left_out, without_fast_paths
 from trainer.pretrained.checks import checked_shapes
 from trainer.units import GIB
+from tuner.cli.search import _space
+from tuner.coupling import space_for_verl
 from tuner.estimate.memory.model import MemoryModel
 from tuner.estimate.memory.verl import VerlMemoryModel
+from tuner.export import export_verl
 from tuner.space.definition import load_definition
 from tuner.space.knobs import KNOBS
 from tuner.space.ranges import Ranges
@@ -91,3 +97,24 @@ def test_verl_s_fused_kernels_are_off_for_a_model_that_caps_its_logits(model, fu
     config = job(model=model)
     assert for_models(config, checked_shapes(config))[0].value(f"{MODEL}.use_fused_kernels") == fused
     assert needs(config)["update_actor"] > 0
+
+
+@pytest.mark.slow
+def test_a_search_for_verl_picks_what_fits_there_and_its_export_lowers_nothing(tmp_path):
+    plain = make_space("ppo-1.5b", "rollout.gpu_memory_utilization=0.48", space="verl")
+    space = space_for_verl(plain.definition, plain.ranges)
+    pool = SimulatedPool(space, hunger=1.0)
+    study = search(tmp_path, space, pool)
+    usable = study.hardware.usable_gib
+    assert max(needs(study.job, MemoryModel).values()) < usable < max(needs(study.job).values())
+    assert max(needs(study.best_config).values()) <= usable
+    assert not any(request.config.value(f"{MODEL}.share_prompts") for request in pool.requests)
+    overrides, notes = export_verl(tmp_path)
+    assert [note for note in notes if note.startswith(("Changed to fit", "Undone"))] == []
+    assert all(f"{key}={study.best_config.value(key)}" in overrides for key in study.result.changed)
+
+
+def test_a_study_from_before_spaces_could_tune_for_verl_keeps_its_job(tmp_path):
+    plain, released = make_space("grpo-1.5b", space="verl"), Path(__file__).parent / "search/sample_study"
+    assert _space(plain.definition, plain.ranges, released).job == plain.job
+    assert _space(plain.definition, plain.ranges, tmp_path).job != plain.job

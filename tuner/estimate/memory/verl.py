@@ -44,6 +44,14 @@ class VerlMemoryModel(MemoryModel):
         run = self._as_run(config)
         return self._with_allowances(run, name, super().phase(_without_logits(run), name))
 
+    def required_gib(self, config: Config, phase: str) -> float:
+        """What a phase needs, as far as its own knobs decide that.
+
+        It is 0 for a pass that verl batches by the keys of another, since that other one needs more.
+        """
+        follows = phase == Phase.VALUES or (phase == Phase.REF and config.actor_rollout_ref.model.uses_lora)
+        return 0.0 if follows else self.phase(config, phase).need_gib
+
     def host_gib(self, config: Config) -> float:
         return super().host_gib(self._as_run(config))
 
