@@ -100,6 +100,7 @@ class SpaceRecord(BaseModel):
     values: dict[str, list[Value]]  # each searched key, and what it may be for this job
     phases: dict[str, list[str]]  # the phases whose time or memory each key changes
     response_length: LogNormal | None = None  # the distribution that the space states
+    tune_for: str | None = None  # the space's setting. None in an older study, which tuned for this trainer
 
 
 class TrialRecord(BaseModel):

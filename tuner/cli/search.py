@@ -6,8 +6,10 @@ import re
 import shlex
 import sys
 import time
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -15,6 +17,8 @@ from trainer.config.rehearsal import Rehearsal
 from trainer.config.roles import estimator_spec
 from trainer.config.schema import Config
 from trainer.config.secrets import masked_argument
+from trainer.config.verl.kept import keys_to_keep
+from trainer.errors import InputError
 from trainer.pretrained.checks import checked_shapes
 from trainer.pretrained.downloads import download_models
 from tuner.cli.job import (
@@ -32,6 +36,11 @@ from tuner.cli.job import (
     rehearsal_from,
 )
 from tuner.cli.nodes import resolve_on_nodes
+
+if TYPE_CHECKING:
+    from tuner.space.definition import Definition
+    from tuner.space.ranges import Ranges
+    from tuner.space.space import Space
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +94,6 @@ def command(
     from tuner.search.trials import Goal
     from tuner.space.definition import load_definition
     from tuner.space.ranges import Ranges
-    from tuner.space.space import Space
     from tuner.trials.pool import WorkerPool
 
     allowed_seconds = math.inf if budget is None else parse_duration(budget)
@@ -99,20 +107,40 @@ def command(
                 pool.launcher.follow(job.config, rehearsal)
             return
         began = time.monotonic()  # downloads and late nodes cost neither the budget nor the reported time
-        resolved = Space(definition, Ranges(job.config, checked_shapes(job.config), emulate))
+        folder = (out or Path("reports", _name(job.written.file, job.config))).expanduser()
+        resolved = _space(definition, Ranges(job.config, checked_shapes(job.config), emulate), folder)
         hardware = find_hardware(job.config, rehearsal, definition.settings)
         hardware.target_host_gib, hardware.links = host_memory, links
         data = _data_fingerprint(job.config, rehearsal)
-        folder = (out or Path("reports", _name(job.written.file, job.config))).expanduser()
         command_line = shlex.join(
             ["tuner", *(masked_argument(argument, job.config) for argument in sys.argv[1:])]
         )
         source = job_source(job.written)
+        source.no_effect = keys_to_keep(job)
         study = new_study(folder.resolve().name, command_line, resolved, rehearsal, hardware, data, source)
         for note in [f"Searching into {folder}.", *study.method.notes]:
             log.info("%s", note)
         goal = Goal(trials, began + allowed_seconds, job.starter, sampler)
         launch(folder, study, resolved, rehearsal, goal, began, cluster)
+
+
+def _space(definition: "Definition", ranges: "Ranges", folder: Path) -> "Space":
+    """The job's space. A study from before spaces could tune for verl goes on as it began."""
+    from tuner.coupling import space_for_verl
+    from tuner.records import load_study
+    from tuner.space.space import Space
+
+    with suppress(InputError):  # there is no study yet, or one whose fault is reported later
+        study = load_study(folder)
+        if study.space.tune_for is None and study.trials and study.state != "failed":
+            definition = replace(
+                definition, settings=definition.settings.model_copy(update={"tune_for": "tuner"})
+            )
+    return (
+        space_for_verl(definition, ranges)
+        if definition.settings.tune_for == "verl"
+        else Space(definition, ranges)
+    )
 
 
 def _data_fingerprint(job: Config, rehearsal: Rehearsal) -> str:

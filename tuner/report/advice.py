@@ -62,6 +62,8 @@ def unsearched_knob(forecast: Forecast) -> Iterator[NextStep]:
     study, config, ranges = forecast.study, forecast.config, forecast.ranges
     if ranges is None or study.search is None:  # an older study ran on a trainer with fewer knobs
         return
+    if study.space.tune_for == "verl":  # the other knobs are those that verl lacks
+        return
     now = {key: config.value(key) for key in KNOBS}
     choices = [(key, value) for key, values in outside_space(study, ranges).items() for value in values]
     gains = {
@@ -79,8 +81,12 @@ def unsearched_knob(forecast: Forecast) -> Iterator[NextStep]:
 
 def fast_paths(forecast: Forecast) -> Iterator[NextStep]:
     """The job computes a prompt again for each of its responses."""
-    n = forecast.config.actor_rollout_ref.rollout.n
-    if n > 1 and (off := {key: True for key in _FAST_PATHS if not forecast.config.value(key)}):
+    n, for_verl = forecast.config.actor_rollout_ref.rollout.n, forecast.study.space.tune_for == "verl"
+    if (
+        n > 1
+        and not for_verl
+        and (off := {key: True for key in _FAST_PATHS if not forecast.config.value(key)})
+    ):
         why = f"Your job computes each prompt for all {n} of its responses."
         yield NextStep("shared", "Compute each prompt once", why, forecast.gain(off), dict(off))
 

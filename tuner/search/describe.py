@@ -89,6 +89,7 @@ def new_study(
             values={key: list(values) for key, values in space.values.items()},
             phases={key: space.phases_of(key) for key in space.values},
             response_length=space.definition.settings.response_length,
+            tune_for=space.definition.settings.tune_for,
         ),
         job=space.job,
         source=source,

@@ -58,6 +58,9 @@ def nothing_fits(study: StudyRecord, selection: Selection) -> str:
     knobs = selection.optimizer.best(selection.space.start)
     fullest, need = max(models.needs(knobs).items(), key=lambda item: item[1])
     lines.append(f"The config that is closest to fitting needs an estimated {need:.1f} GiB in {fullest}.")
+    if verl := models.priors.verl:
+        most = max(verl.required_gib(models.priors.config(knobs), phase) for phase in selection.space.phases)
+        lines.append(f"In verl it needs an estimated {most:.1f} GiB.")
     if (host := models.host_need_gib(knobs)) > models.host_limit_gib:
         lines.append(
             f"It needs {host:.1f} GiB of host memory, and a node may use {models.host_limit_gib:.1f}."

@@ -33,8 +33,8 @@ class Prediction(NamedTuple):
     need_gib: float
     deviation_gib: float  # 0 once a trial has shown that it fits
     spare_gib: float  # below the limit, or below the retreat from an OOM in a trial
-    excess_gib: float  # above the retreat from an OOM in verification
-    ruled_out: bool  # it requires as much memory as a setting that has failed
+    excess_gib: float  # above the retreat from an OOM in verification, or above what fits in verl
+    ruled_out: bool  # it requires as much memory as a setting that has failed, or too much in verl
 
 
 class Models:
@@ -102,8 +102,9 @@ class Models:
             failed = math.inf
             deviation *= trial.number == 0  # which ran with no headroom withheld
         spare = min(self.priors.usable_gib, limit) - need if deviation else 0.0
-        excess = max(0.0, need - late_limit)
-        return Prediction(seconds, terms, need, deviation, spare, excess, need >= min(failed, late))
+        excess = max(estimate.verl_excess_gib, need - late_limit)
+        ruled_out = need >= min(failed, late) or estimate.verl_excess_gib > 0
+        return Prediction(seconds, terms, need, deviation, spare, excess, ruled_out)
 
     def _retreat(self, phase: str, ooms: list[Knobs], *, late: bool = False) -> tuple[float, float]:
         """The least required memory that has failed in a phase, and how much is still worth a try."""

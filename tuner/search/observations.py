@@ -67,6 +67,7 @@ class Observations:
     def _fitted(self, phase: str, trial: TrialRecord) -> bool:
         result = trial.phases[phase]
         crowded = trial.number == 0 and (result.need_gib or 0) > self.priors.usable_gib  # it had no headroom
+        crowded |= self.priors.estimate(phase, trial.knobs).verl_excess_gib > 0
         return not (crowded or result.gave_up or result.retries > MAX_RETRIES)
 
     def _add(self, trial: TrialRecord) -> None:

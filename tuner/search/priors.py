@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from trainer.config.rehearsal import Lengths
 from trainer.specs.phases import PHASE_ROLE, Phase
 from tuner.estimate.memory.model import MemoryModel, PhaseMemory
+from tuner.estimate.memory.verl import VerlMemoryModel
 from tuner.estimate.time.model import TimeModel
 from tuner.estimate.time.rates import rates_of
 from tuner.records import Hardware, Knobs, Value
@@ -35,6 +36,7 @@ class Estimate(NamedTuple):
     inputs: Inputs
     memory: PhaseMemory
     cache_tokens: float  # of the engine: 0 if it cannot start, and infinite in the other phases
+    verl_excess_gib: float  # what verl would need beyond the usable memory, if the study tunes for it
 
 
 class Priors:
@@ -50,6 +52,8 @@ class Priors:
             self.host_gib = min(self.host_gib, HOST_FRACTION * hardware.target_host_gib)
         self.usable_gib = hardware.usable_gib or self.host_gib / ranks
         self.memory = MemoryModel(space.ranges.shapes, hardware.card_gib or self.usable_gib)
+        for_verl = space.definition.settings.tune_for == "verl" and hardware.device == "cuda"
+        self.verl = VerlMemoryModel(space.ranges.shapes, self.memory.gpu_gib) if for_verl else None
         rates = rates_of(hardware.device, hardware.name, hardware.links)
         self.time = TimeModel(space.ranges.shapes, lengths, rates, self.memory.gpu_gib)
         #: The searched keys that each phase depends on.
@@ -87,4 +91,5 @@ class Priors:
         config, tokens = self.config(knobs), math.inf
         if phase == Phase.GEN:
             tokens = 0 if self.memory.engine_problem(config) else self.memory.kv_tokens(config)
-        return Estimate(self.space.inputs(phase, knobs), self.memory.phase(config, phase), tokens)
+        excess = max(0.0, self.verl.required_gib(config, phase) - self.usable_gib) if self.verl else 0.0
+        return Estimate(self.space.inputs(phase, knobs), self.memory.phase(config, phase), tokens, excess)

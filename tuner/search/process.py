@@ -50,6 +50,8 @@ def launch(
     if study.result is None:
         raise RunError(f"{study.message}\nReport: {report}")
     log.info("%s", "\n".join([study.message, *result_lines(study, study.result), f"Report: {report}"]))
+    if study.space.tune_for == "verl":
+        log.info("Export with: %s", shlex.join(["tuner", "export", str(path), "--format", "verl"]))
     log.info("Train with: %s", train_command(path))
     if cluster.place.peers:
         log.info("Start that command on the %d nodes in the same way as this one.", cluster.place.nodes)

@@ -196,7 +196,7 @@ def test_export_for_verl_survives_a_real_shell(tuner, tmp_path):
     study.space = study.space.model_copy(update={"values": study.space.values | {share: [0.5, 1.0]}})
     save_study(tmp_path, study)
     status, out, err = tuner("export", tmp_path, "--format", "verl")
-    assert status == 0 and share in err and "memory use differ" in err
+    assert status == 0 and share in err and "memory use is estimated" in err
     echo = shlex.join([sys.executable, "-c", "import json, sys; print(json.dumps(sys.argv[1:]))"])
     overrides = json.loads(subprocess.check_output(["sh", "-c", f"{echo} {out}"], cwd=tmp_path))
     config = load_job(None, overrides).config
@@ -210,7 +210,8 @@ def test_export_for_verl_survives_a_real_shell(tuner, tmp_path):
 def test_changed_only_implies_verl_and_prints_nothing_for_a_study_that_keeps_the_job(tuner, tmp_path):
     save_study(tmp_path, report_studies.finished())
     status, out, _ = tuner("export", tmp_path, "--changed-only")
-    assert status == 0 and f"{report_studies.ENGINE}=0.8" in out.split() and "model.path" not in out
+    # The study's 0.8 leaves no room for verl's engine server.
+    assert status == 0 and f"{report_studies.ENGINE}=0.75" in out.split() and "model.path" not in out
     assert tuner("export", tmp_path, "--changed-only", "--format", "verl")[1] == out
     save_study(tmp_path, report_studies.finished("keep"))
     status, out, err = tuner("export", tmp_path, "--changed-only")
