@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, PositiveFloat
 from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.config.schema import Config
 from tuner.estimate.time.rates import Links
-from tuner.estimate.time.results import CommunicationTime, Generation
+from tuner.estimate.time.results import CommunicationTime, GenerationReplay
 
 Status = Literal["ok", "pruned", "oom", "host_oom", "timeout", "error", "interrupted"]
 #: The failures that say nothing about memory, and that may be the machine's and not the config's.
@@ -59,7 +59,7 @@ class PhaseResult(BaseModel):
     node_host_gib: float | None = None  # ``host_gib`` of the whole node, with any emulated ranks
     #: The collectives of a job with several ranks. What is not hidden of them is part of ``seconds``.
     communication: CommunicationTime | None = None
-    generation: Generation | None = None  # of ``gen`` in a trial
+    generation: GenerationReplay | None = None  # of ``gen`` in a trial
 
 
 class Outcome(BaseModel):

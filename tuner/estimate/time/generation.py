@@ -10,7 +10,7 @@ from trainer.config.rehearsal import Lengths
 from trainer.config.roles import engine_ranks, estimator_spec, round_size
 from trainer.config.schema import Config
 from tuner.estimate.time.engine import run_seconds, schedule_seconds
-from tuner.estimate.time.results import EngineSpeed, EngineState, Generation
+from tuner.estimate.time.results import EngineSpeed, EngineState, GenerationReplay
 from tuner.estimate.time.sampling import sampled_replay
 from tuner.estimate.time.scheduler import RequestSize, Schedule, SchedulerLimits, replay
 
@@ -96,7 +96,7 @@ class Replayer:
             [self._of_engine(each, 0, limits) for each in rounds_of(config, self._lengths)]
         )
 
-    def generation(self, config: Config, limits: SchedulerLimits, speed: EngineSpeed) -> Generation:
+    def generation(self, config: Config, limits: SchedulerLimits, speed: EngineSpeed) -> GenerationReplay:
         """The replay as a study stores it, with what each of the engine's limits costs."""
         schedule = self.schedule(config, limits, speed)
         longest = RequestSize(0, max(self._lengths.prompts), max(self._lengths.responses))
@@ -104,7 +104,7 @@ class Replayer:
         def seconds_with(**lifted: int | None) -> float:
             return schedule_seconds(self.schedule(config, replace(limits, **lifted), speed), speed)  # type: ignore[arg-type]
 
-        return Generation(
+        return GenerationReplay(
             seconds=schedule_seconds(schedule, speed),
             basis="estimated",
             sequences=schedule.requests,

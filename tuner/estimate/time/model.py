@@ -20,7 +20,7 @@ from tuner.estimate.time.generation import Replayer
 from tuner.estimate.time.offload import with_offload
 from tuner.estimate.time.passes import PassWork
 from tuner.estimate.time.rates import PYTHON_CALL, Rates
-from tuner.estimate.time.results import EngineSpeed, Generation
+from tuner.estimate.time.results import EngineSpeed, GenerationReplay
 from tuner.estimate.time.scheduler import SchedulerLimits
 from tuner.estimate.time.tokens import TokenCounter
 from tuner.estimate.time.work import NEVER, PhaseTime, Work, estimated
@@ -86,7 +86,7 @@ class TimeModel:
             size = size.times(1 + 1 / config.actor_rollout_ref.rollout.n)
         return PassWork(config, phase, role, Layout.of(config, role, shape), size)
 
-    def generation(self, config: Config) -> Generation:
+    def generation(self, config: Config) -> GenerationReplay:
         """The replay of the step's slowest engine."""
         engine = EngineWork(config, self.shapes["actor"], self.rates)
         generation = self._replayer.generation(config, self._limits(config), self._speed(engine))
@@ -98,7 +98,7 @@ class TimeModel:
         model._timings = {}
         return model
 
-    def observe(self, config: Config, generation: Generation | None) -> None:
+    def observe(self, config: Config, generation: GenerationReplay | None) -> None:
         """Take a trial's timings of its engine, and the true size of its cache, for later estimates."""
         if generation and generation.speed:
             estimate = EngineWork(config, self.shapes["actor"], self.rates).speed()

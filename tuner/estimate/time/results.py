@@ -51,7 +51,7 @@ class EngineState(NamedTuple):
     cached_tokens: int
 
 
-class Generation(BaseModel):
+class GenerationReplay(BaseModel):
     """A step's generation on its slowest engine, as a model of the scheduler replays it.
 
     It is ``modelled`` from timings of the real engine, or ``estimated`` from published rates.
