@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trainer.specs.phases import Phase
-from tuner.estimate.time.results import Generation
+from tuner.estimate.time.results import GenerationReplay
 from tuner.estimate.time.work import PhaseTime
 from tuner.report.forecast import Forecast
 from tuner.report.words import PHASE_MEANINGS, number, whole_percent
@@ -97,7 +97,7 @@ def _divided(seconds: float, modelled: PhaseTime, known_rates: bool) -> dict[str
     return {limit: seconds * part / explained for limit, part in parts.items()}
 
 
-def _engine_limit(generation: Generation) -> tuple[str, str] | None:
+def _engine_limit(generation: GenerationReplay) -> tuple[str, str] | None:
     """The limit of a generation that its scheduler holds up, with the figure that shows it."""
     seconds, limit, lifted = min(
         (generation.unlimited_cache_seconds, KV_CACHE, "a cache that never fills"),

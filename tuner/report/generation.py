@@ -8,7 +8,7 @@ import numpy as np
 from trainer.config.rehearsal import Lengths
 from trainer.specs.phases import Phase
 from tuner.control import acts_on
-from tuner.estimate.time.results import Generation
+from tuner.estimate.time.results import GenerationReplay
 from tuner.records import Measured, StudyRecord
 from tuner.report import style
 from tuner.report.comparison import Comparison
@@ -18,7 +18,7 @@ from tuner.report.words import best_name, count, number, whole_percent
 _HEIGHT, _BINS = 250, 32
 
 
-def generation_of(side: Measured | None) -> Generation | None:
+def generation_of(side: Measured | None) -> GenerationReplay | None:
     """A config's generation on its slowest engine, if the study recorded it."""
     phase = side.phases.get(Phase.GEN) if side else None
     return phase.generation if phase else None
@@ -98,22 +98,22 @@ def lengths_plot(study: StudyRecord, lengths: Lengths | None) -> Spec:
     return figure([bars], _HEIGHT, showlegend=False, xaxis=lengths_axis, yaxis=axis("Responses"))
 
 
-def _most_running(generation: Generation) -> int:
+def _most_running(generation: GenerationReplay) -> int:
     return max(state.running for state in generation.timeline)
 
 
-def _sides(study: StudyRecord, comparison: Comparison) -> list[tuple[str, Generation, Spec]]:
+def _sides(study: StudyRecord, comparison: Comparison) -> list[tuple[str, GenerationReplay, Spec]]:
     """The best config's generation, and the user's if it is scheduled differently, each with its look."""
     after, before = generation_of(comparison.after), generation_of(comparison.before)
     if after is None:
         return []
     filled = {"line": {"color": style.ACCENT, "width": 2}, "fill": "tozeroy", "fillcolor": style.WASH}
-    sides: list[tuple[str, Generation, Spec]] = [(best_name(study), after, filled)]
+    sides: list[tuple[str, GenerationReplay, Spec]] = [(best_name(study), after, filled)]
     if before and any(Phase.GEN in acts_on(study, key) for key in comparison.changed):
         sides.append(("Your settings", before, {"line": {"color": style.BEFORE, "dash": "dash", "width": 2}}))
     return sides
 
 
-def _line(name: str, generation: Generation, heights: Sequence[float], look: Spec) -> Spec:
+def _line(name: str, generation: GenerationReplay, heights: Sequence[float], look: Spec) -> Spec:
     seconds = [round(state.seconds, 4) for state in generation.timeline]
     return scatter(name, seconds, list(heights), mode="lines", hovertemplate="%{x:.3g} s: %{y:,}", **look)
