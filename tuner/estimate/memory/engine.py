@@ -73,7 +73,8 @@ class EngineMemory:
         copies = self._spec.copies_of_a_tensor * self._actor.width * self._actor.shape.embedding_parameters
         if self.claims_gpu_fraction and not self._actor.shape.fast:
             # Reloading collects a module's weights, such as all experts, and builds its shard anew.
-            copies += self._actor.width * self._actor.shape.layer_parameters * (1 + 1 / self._ranks)
+            layer = self._actor.width * self._actor.shape.layer_parameters
+            copies += layer + layer // self._ranks
         gathered = _gathering(self._actor, limit) + _merging(self._actor) + copies
         return Moment("the weight sync", gathered=gathered, engine=woken)
 
