@@ -237,13 +237,13 @@ def larger_batch(forecast: Forecast) -> Iterator[NextStep]:
     for name, role in roles(config).items():
         if role.learner:
             overrides[f"{ROLE_SECTIONS[name][0]}.ppo_mini_batch_size"] = 2 * role.learner.ppo_mini_batch_size
-    per_gpu = math.ceil(len(lengths.responses) / config.world_size)
+    per_rank = math.ceil(len(lengths.responses) / config.world_size)
     doubled = Lengths(prompts=2 * lengths.prompts, responses=2 * lengths.responses)
     yield NextStep(
         "double-batch",
         "Double the batch",
-        f"Generation takes {number(forecast.seconds(Phase.GEN), 's')} for {count(per_gpu, 'response')} "
-        "per GPU. Twice as many would take less than twice as long.",
+        f"Generation takes {number(forecast.seconds(Phase.GEN), 's')} for {count(per_rank, 'response')} "
+        "per rank. Twice as many would take less than twice as long.",
         forecast.gain(overrides, doubled),
         overrides,
         changes_training="the same data then gives half as many optimizer steps",

@@ -12,7 +12,7 @@ from tuner.trials.protocol import PhaseResult
 COMPUTE, BANDWIDTH, COMMUNICATION = "compute", "memory bandwidth", "communication"
 OVERHEAD, TRANSFERS = "overhead on the host", "transfers to the host"
 KV_CACHE, MAX_SEQUENCES, SLOWEST = "the KV cache", "max_num_seqs", "the slowest responses"
-REWARD_FUNCTION = "the reward function"
+REWARD_FUNCTION, OTHER_RANKS, CPU = "the reward function", "other ranks", "the CPU"
 
 #: An engine's setting limits generation if lifting it would save this fraction of the time.
 _COSTLY_SETTING = 0.1
@@ -79,20 +79,23 @@ def _limit(
     if phase.generation and (found := _engine_limit(phase.generation)):
         return found
     exposed = phase.communication.exposed_seconds if phase.communication else 0.0
-    waits = {TRANSFERS: phase.offload_seconds, COMMUNICATION: max(exposed, phase.wait_seconds)}
-    working = phase.seconds - sum(waits.values())
-    spent = {"": working} if modelled is None else _divided(working, modelled, forecast.rates.known)
+    waits = {TRANSFERS: phase.offload_seconds, COMMUNICATION: exposed, OTHER_RANKS: phase.wait_seconds}
+    spent = _divided(forecast, phase.seconds - sum(waits.values()), modelled)
     for wait, seconds in waits.items():
         spent[wait] = spent.get(wait, 0.0) + seconds
     limit = max(spent, key=spent.__getitem__)
     return limit or None, f"It waits {number(waits[limit], 's')} for {limit}." if waits.get(limit) else ""
 
 
-def _divided(seconds: float, modelled: PhaseTime, known_rates: bool) -> dict[str, float]:
-    """Divide measured seconds among the limits, in the proportions of the model."""
+def _divided(forecast: Forecast, seconds: float, modelled: PhaseTime | None) -> dict[str, float]:
+    """Divide measured seconds among the limits, in the model's proportions. An empty name is not known."""
+    if forecast.config.trainer.device == "cpu":  # whose rates the model only guesses
+        return {CPU: seconds}
+    if modelled is None:
+        return {"": seconds}
     parts = {limit: modelled.parts[part] for part, limit in _LIMIT_OF_PART.items()}
     explained = sum(parts.values())
-    if known_rates and explained < _LEAST_EXPLAINED * seconds:
+    if forecast.rates.known and explained < _LEAST_EXPLAINED * seconds:
         return {OVERHEAD: seconds}
     return {limit: seconds * part / explained for limit, part in parts.items()}
 
@@ -107,6 +110,6 @@ def _engine_limit(generation: GenerationReplay) -> tuple[str, str] | None:
     if seconds < (1 - _COSTLY_SETTING) * generation.seconds:
         return limit, f"With {lifted}, generation would take {number(seconds, 's')} in place of {whole}."
     if generation.slowest_response_seconds > _LONG_TAIL * generation.seconds:
-        alone = number(generation.slowest_response_seconds)
+        alone = number(generation.slowest_response_seconds, "s")
         return SLOWEST, f"The longest response alone takes {alone} of generation's {whole}."
     return None

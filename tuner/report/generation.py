@@ -53,7 +53,7 @@ def describe_lengths(study: StudyRecord, lengths: Lengths) -> str:
     at_limit = sum(length >= limit for length in responses) / len(responses)
     return (
         f"Half are within {count(percentile(responses, 0.5), 'token')}, and 95% within "
-        f"{percentile(responses, 0.95):,}. {whole_percent(at_limit)} reach the limit of {limit:,}."
+        f"{percentile(responses, 0.95):,}. The limit is {limit:,}, which {whole_percent(at_limit)} reach."
     )
 
 

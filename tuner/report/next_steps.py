@@ -10,18 +10,16 @@ from tuner.report.forecast import Forecast, load_lengths
 from tuner.report.settings import as_overrides, held_settings
 from tuner.report.words import whole_percent
 
-#: A smaller estimated gain is not worth a reader's time, and nor is one within the study's noise.
+#: A smaller estimated gain is not worth a reader's time.
 LEAST_GAIN = 0.02
 MOST_STEPS = 3
 
 
 def next_steps(forecast: Forecast) -> list[NextStep]:
     """The best few steps by gain, with those that keep the training first. Only a finished study has any."""
-    result = forecast.study.result
-    if result is None:
+    if forecast.study.result is None:
         return []
-    least = max(LEAST_GAIN, result.spread or 0.0)
-    found = [step for rule in RULES for step in rule(forecast) if step.gain >= least]
+    found = [step for rule in RULES for step in rule(forecast) if step.gain >= LEAST_GAIN]
     valid = [step for step in found if forecast.runs(step.overrides)]
     return sorted(valid, key=lambda step: (bool(step.changes_training), -step.gain))[:MOST_STEPS]
 

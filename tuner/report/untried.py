@@ -15,7 +15,6 @@ class UntriedRow:
     keys: list[str]
     why: str
     longer_search: str  # whether one could help
-    promising: bool  # another value is predicted to be faster
 
 
 def untried_rows(study: StudyRecord, ranges: Ranges | None) -> list[UntriedRow]:
@@ -23,15 +22,15 @@ def untried_rows(study: StudyRecord, ranges: Ranges | None) -> list[UntriedRow]:
     if study.search is None:
         return []
     rows: dict[str, UntriedRow] = {}
-    for knob in sorted(study.search.untried, key=lambda knob: -(knob.saved_seconds or 0.0)):
-        helps = {"stopped": "Yes", "small_gain": "Hardly"}.get(knob.reason, "No")
-        why, promising = _why(study, knob), knob.longer_search_could_help or knob.reason == "no_room"
-        rows.setdefault(why, UntriedRow([], why, helps, promising)).keys.append(knob.key)
-    found = list(rows.values())
-    if keys := [key for key in outside_space(study, ranges) if not any(key in row.keys for row in found)]:
-        found.append(
-            UntriedRow(keys, f"Not in the space {study.space.name}.", "Only in a wider space", False)
-        )
+    ranked = sorted(
+        study.search.untried, key=lambda k: (-(k.saved_seconds or 0.0), k.reason == "not_applicable")
+    )
+    for knob in ranked:
+        why, helps = _why(study, knob), {"stopped": "Yes", "small_gain": "Hardly"}.get(knob.reason, "No")
+        rows.setdefault(why, UntriedRow([], why, helps)).keys.append(knob.key)
+    found, listed = list(rows.values()), {knob.key for knob in ranked}
+    if keys := [key for key in outside_space(study, ranges) if key not in listed]:
+        found.append(UntriedRow(keys, f"Not in the space {study.space.name}.", "Only in a wider space"))
     return found
 
 

@@ -71,7 +71,6 @@ def test_the_answers_are_on_the_first_screen_and_every_plot_is_drawn(show, state
 def test_every_section_fits_a_phone_and_a_click_selects_a_next_steps_arguments(show):
     study, lengths = detailed()
     page = show(study, PHONE, lengths)
-    page.click("#untried summary")
     assert page.locator("html, #next .card, #communication .card, #untried .card").evaluate_all(CROPPED) == []
     assert [plot.locator(".trace").count() for plot in page.locator("#generation .plot").all()] == [2, 2, 1]
     page.locator(".steps pre").first.click()

@@ -221,10 +221,10 @@ def test_steps_that_keep_the_training_lead_and_the_others_are_marked_and_never_a
     assert not any(key.split(".")[-1] in section(page, "changes") for s in steps for key in s.overrides)
 
 
-def test_a_gain_within_the_noise_is_not_advised_and_nor_is_any_before_the_search_ends():
-    study, lengths = detailed()
-    study.result.spread = 0.9
+def test_the_page_says_when_it_has_no_advice_and_gives_none_before_the_search_ends():
+    study, lengths = study_of(f"{GRPO} {NO_KL} data.train_batch_size=2048 {ACTOR}.ppo_mini_batch_size=2048")
     assert "no further change with a clear gain" in render(study, lengths)
+    study, lengths = detailed()
     study.result, study.state = None, "interrupted"
     text = plain(section(render(study, lengths), "next"))
     assert "The largest phase is" in text and "about +" not in text and "no further change" not in text

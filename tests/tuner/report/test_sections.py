@@ -46,6 +46,7 @@ def test_a_pass_is_limited_by_what_it_spends_most_on():
     phases["ref"].offload_seconds = 0.6 * phases["ref"].seconds
     phases["values"].communication.seconds += 0.6 * phases["values"].seconds
     phases["old_log_prob"].seconds *= 3
+    phases["update_critic"].wait_seconds = 0.6 * phases["update_critic"].seconds
     phases["reward"].seconds = 60
     found = limits_of(study, lengths)
     assert {
@@ -57,7 +58,7 @@ def test_a_pass_is_limited_by_what_it_spends_most_on():
         "old_log_prob": limits.OVERHEAD,
         "reward": limits.REWARD_FUNCTION,
     }
-    assert next(iter(found)) == "reward"
+    assert next(iter(found)) == "reward" and found["update_critic"].limit == limits.OTHER_RANKS
     assert 0.7 / SLOWER < found["update_actor"].reached < 1 / SLOWER
 
 
@@ -66,6 +67,8 @@ def test_no_distance_from_a_limit_is_given_for_a_gpu_with_unknown_rates():
     assert "At peak rates" in section(render(study, lengths), "next")
     study.hardware.name = "Some other GPU"
     assert "peak rates" not in section(render(study, lengths), "next")
+    study.job = study.job.with_values({"trainer.device": "cpu"})
+    assert limits_of(study, lengths)["update_actor"].limit == limits.CPU
 
 
 def test_a_study_from_the_first_release_gets_the_sections_that_it_has_data_for():
