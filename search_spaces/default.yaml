@@ -1,4 +1,4 @@
-# Every knob but sequence and tensor parallelism. `auto` is a grid that follows the job.
+# Every knob. `auto` is a grid that follows the job.
 headroom: 5%
 finalists: 2
 rounds: 3
@@ -61,7 +61,12 @@ knobs:
   actor_rollout_ref.ref.fsdp_config.fsdp_size: auto
   reward.reward_model.fsdp_config.forward_prefetch: auto
   reward.reward_model.fsdp_config.fsdp_size: auto
+  actor_rollout_ref.actor.ulysses_sequence_parallel_size: auto
+  critic.ulysses_sequence_parallel_size: auto
+  actor_rollout_ref.ref.ulysses_sequence_parallel_size: auto
+  reward.reward_model.ulysses_sequence_parallel_size: auto
   # The engine
+  actor_rollout_ref.rollout.tensor_model_parallel_size: auto
   actor_rollout_ref.rollout.gpu_memory_utilization: auto
   actor_rollout_ref.rollout.max_num_seqs: auto
   actor_rollout_ref.rollout.max_num_batched_tokens: auto

@@ -277,8 +277,9 @@ def test_only_the_models_that_a_job_needs_are_built(folder):
 
 
 def test_every_knob_of_the_shipped_spaces_is_varied(folder):
-    searched = {key for file in (ROOT / "search_spaces").glob("*.yaml") for key in read_yaml(file)["knobs"]}
+    searched = read_yaml(ROOT / "search_spaces/default.yaml")["knobs"]  # which has every knob
     configs = [config for name in cases(2) for config in configs_of(folder, 2, name)]
     constant = {key for key in searched if len({config.value(key) for config in configs}) == 1}
+    # tests/trainer/rollout/test_contract.py varies the burst and tensor parallelism on vLLM itself.
     vllm_only = ("gpu_memory_utilization", "decode_burst", "enforce_eager", "tensor_model_parallel_size")
     assert constant <= {f"{A}rollout.{key}" for key in vllm_only}

@@ -57,7 +57,7 @@ class Requires(Enum):
 
     GPU = auto()
     PREALLOCATING_ENGINE = auto()  # on a GPU, and it must obey the key
-    NETWORK = auto()  # several real ranks, since the knob mainly trades communication
+    NETWORK = auto()  # several ranks, real or emulated, since the knob mainly trades communication
 
 
 #: Whether a larger value, or a switch that is on, takes more memory or less.

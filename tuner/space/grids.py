@@ -9,6 +9,7 @@ from tuner.space.declaration import Knob, Value
 from tuner.space.ranges import Ranges
 
 LARGEST_LIMIT = 131_072  # tokens; beyond it a micro-batch has no fixed cost left to spread
+VOCAB_PADDING = 64  # the engines round a vocabulary up to a multiple of this before they split it
 
 
 class Grid:
@@ -17,7 +18,7 @@ class Grid:
     ``parallel`` is the largest Ulysses or tensor-parallel size that the knob may meet in the search.
     """
 
-    #: Whether all values past ``saturation`` also take the same memory, so that one trial measures them all.
+    #: Whether all values past ``saturation`` also take the same memory, so that one stands for them all.
     same_when_saturated = False
 
     def values(self, ranges: Ranges, knob: Knob, parallel: int) -> Sequence[Value]:
@@ -95,7 +96,7 @@ class EngineSequences(Grid):
 
     def values(self, ranges: Ranges, knob: Knob, parallel: int) -> Sequence[Value]:
         top = self.saturation(ranges, knob, parallel)
-        return _round_sizes(min(32, top), min(2048, top))
+        return _round_sizes(min(8, top), min(2048, top), (4, 6))
 
     def saturation(self, ranges: Ranges, knob: Knob, parallel: int) -> float:
         return ranges.sequences(knob.owner, knob.role, parallel)
@@ -126,22 +127,26 @@ class GroupSize(Grid):
 
 
 class TensorParallelSize(GroupSize):
-    """The group sizes that also divide the key-value heads, or are a multiple of them."""
+    """The group sizes that also split the MLP and the vocabulary, and split or repeat key-value heads."""
 
     def values(self, ranges: Ranges, knob: Knob, parallel: int) -> Sequence[int]:
-        kv_heads = ranges.shapes[knob.role].kv_heads
-        sizes = super().values(ranges, knob, parallel)
-        return [size for size in sizes if kv_heads % size == 0 or size % kv_heads == 0]
+        shape = ranges.shapes[knob.role]
+        widths = math.gcd(shape.intermediate, math.ceil(shape.vocab / VOCAB_PADDING) * VOCAB_PADDING)
+        sizes = [size for size in super().values(ranges, knob, parallel) if widths % size == 0]
+        return [size for size in sizes if shape.kv_heads % size == 0 or size % shape.kv_heads == 0]
 
 
 class ShardGroupSize(GroupSize):
-    """Every number of ranks that divides the job's. -1 stands for all of them."""
+    """Equal parts of a node, or a power of two of whole nodes. -1 stands for all of the job's ranks."""
 
     def values(self, ranges: Ranges, knob: Knob, parallel: int) -> Sequence[int]:
-        return [-1, *_divisors(ranges.job.world_size)[:-1]]
+        node, ranks = ranges.job.trainer.n_gpus_per_node, ranges.job.world_size
+        sizes = {*_divisors(node), *(node << power for power in range(ranks.bit_length()))}
+        everyone = ranks if ranges.job.value(knob.key) == ranks else -1  # as the job spells it
+        return [*sorted(size for size in sizes if size < ranks and ranks % size == 0), everyone]
 
     def _possible(self, ranges: Ranges, knob: Knob) -> set[int]:
-        return super()._possible(ranges, knob) | {ranges.job.world_size}
+        return {-1, *_divisors(ranges.job.world_size)}
 
 
 def _divisors(number: int) -> list[int]:

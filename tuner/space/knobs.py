@@ -211,7 +211,7 @@ def _engine() -> Iterator[Knob]:
     )
     tokens = Listed(2048, 4096, 8192, 16384)
     yield knob("max_num_batched_tokens", grid=tokens, memory=Memory(MORE), requires=engine)
-    yield knob("decode_burst", grid=Listed(8, 16, 32), memory=None, requires=engine)
+    yield knob("decode_burst", grid=Listed(4, 8, 16, 32, 64), memory=None, requires=engine)
     # The memory that CUDA graphs do not take goes to the cache.
     yield knob("enforce_eager", grid=SWITCH, memory=None, requires=engine)
     yield knob(

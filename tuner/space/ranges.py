@@ -45,8 +45,8 @@ class Ranges:
             return f"it is not searched with the {engine.title} engine"
         if Requires.NETWORK in knob.requires and self.job.world_size == 1:
             return "it only changes communication, and the job has one rank"
-        if Requires.NETWORK in knob.requires and self.emulated:
-            return "--emulate does not measure the network"
+        if knob.kind == "tensor_model_parallel_size" and self.emulated and not engine.emulates_slice:
+            return f"--emulate cannot split the {engine.title} engine"
         return None
 
     def sequences(self, phase: str, role: RoleName, ulysses: int = 1) -> int:

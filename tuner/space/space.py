@@ -8,7 +8,6 @@ from trainer.config.rules import problems, shape_problems
 from trainer.config.schema import Config
 from trainer.config.verl.differences import why_left_out
 from trainer.errors import InputError
-from trainer.specs.phases import Phase
 from tuner.space.declaration import Knob, Knobs, Value
 from tuner.space.definition import Choice, Definition, Range
 from tuner.space.knobs import GRIDS, KEYS, KNOBS
@@ -34,6 +33,7 @@ class Space:
         self.values: dict[str, tuple[Any, ...]] = {key: tuple(grid) for key, grid in (stored or {}).items()}
         if stored is None:
             self._resolve()
+        self._limits = [key for key in self.values if KNOBS[key].kind == "limit"]
         #: The user's own settings.
         self.own: Knobs = {key: self._yours[key] for key in self.values}
         #: The settings in the space that are nearest to those.
@@ -61,21 +61,6 @@ class Space:
         config = self.config(knobs)
         return problems(config) + shape_problems(config, self.ranges.shapes)
 
-    def get(self, knobs: Knobs, owner: str, kind: str) -> Any:
-        """A knob's value, searched or not. None if this phase or role has no such knob."""
-        key = KEYS.get((owner, kind))
-        return None if key is None else knobs.get(key, self._yours[key])
-
-    def options(self, owner: str, kind: str) -> list[Knobs]:
-        """Each setting of a knob, smallest first; a single empty one if it is not searched."""
-        key = KEYS.get((owner, kind), "")
-        return [{key: value} for value in self.values[key]] if key in self.values else [{}]
-
-    def leanest_first(self, knob: Knob) -> list[Knobs]:
-        """Each setting of a searched knob, from the one that takes the least memory."""
-        settings = self.options(knob.owner, knob.kind)
-        return settings[:: knob.memory.direction] if knob.memory else settings
-
     def owned(self, phase: str) -> list[str]:
         """The searched keys that this phase chooses."""
         return [key for key in self.values if KNOBS[key].owner == phase and KNOBS[key].phases]
@@ -83,10 +68,6 @@ class Space:
     def active(self, key: str, knobs: Knobs) -> bool:
         """Whether the other knobs leave this one any effect."""
         return KNOBS[key].active(knobs, self._yours)
-
-    def restarts(self, new: Knobs, old: Knobs) -> bool:
-        """Whether going from one setting to the other takes new worker processes."""
-        return any(new[key] != old[key] and KNOBS[key].restarts_engine(self.job) for key in self.values)
 
     def inputs(self, phase: str, knobs: Knobs) -> Inputs:
         """The knobs that decide a phase's result. A phase is measured only once for equal inputs."""
@@ -96,21 +77,17 @@ class Space:
             if self.active(knob.key, knobs)
         )
 
-    def layout(self, knobs: Knobs) -> Inputs:
-        """The knobs that every phase depends on, which are the only inputs of ``adv``."""
-        return self.inputs(Phase.ADV, knobs)
-
     def canonical(self, knobs: Knobs) -> Knobs:
         """The nearest setting in the space, with the user's value for each knob that has no effect."""
-        inside = {key: self._nearest(key, knobs[key]) for key in self.values}
+        inside = {key: _nearest(values, knobs[key]) for key, values in self.values.items()}
+        for key in self._limits:  # a limit that is below one sequence needs enough ranks to split it over
+            least = self.ranges.longest(KNOBS[key].role) / self._parallel(KNOBS[key], inside)
+            if inside[key] < least:
+                inside[key] = min((each for each in self.values[key] if each >= least), default=inside[key])
         for key in inside:  # a switch comes before the knobs that it enables
             if not self.active(key, inside):
                 inside[key] = self._yours[key]
         return inside
-
-    def holds(self, phase: str, knobs: Knobs) -> bool:
-        """Whether the space allows what these knobs do in this phase."""
-        return self.inputs(phase, knobs) == self.inputs(phase, self.canonical(knobs))
 
     def phases_of(self, key: str) -> list[str]:
         """The phases of this job whose time or memory a searched key changes."""
@@ -121,12 +98,11 @@ class Space:
         value, grid = knobs[knob.key], GRIDS[knob.key]
         if not grid.same_when_saturated or value is None:
             return value
-        parallel = int(knobs.get(knob.group_key) or self._yours[knob.group_key])
-        return min(value, grid.saturation(self.ranges, knob, parallel))
+        return min(value, grid.saturation(self.ranges, knob, self._parallel(knob, knobs)))
 
-    def _nearest(self, key: str, value: Value) -> Value:
-        values = self.values[key]
-        return value if value in values else min(values, key=lambda other: abs(other - (value or 0)))
+    def _parallel(self, knob: Knob, knobs: Knobs) -> int:
+        """How many ranks work together on this knob's sequences."""
+        return int(knobs.get(knob.group_key) or self._yours[knob.group_key])
 
     def _resolve(self) -> None:
         # A grid reaches as far as the largest group lets it, so the groups' sizes come first.
@@ -173,7 +149,7 @@ class Space:
             low = min(values | ends) if choice.low is None else choice.low
             high = max(values | ends) if choice.high is None else choice.high
             values = {value for value in values | ends if low <= value <= high}
-        if alike := sorted(value for value in values if value >= top):
+        if grid.same_when_saturated and (alike := sorted(value for value in values if value >= top)):
             values = values - set(alike) | {yours if yours in alike else alike[0]}
         return self._runnable(knob, sorted(values), parallel)
 
@@ -184,3 +160,7 @@ class Space:
         if dropped := [value for value in values if value not in kept]:
             self.notes.append(f"{knob.key} leaves out {dropped}, which cannot {rule}.")
         return tuple(kept)
+
+
+def _nearest(values: Sequence[Any], value: Value) -> Any:
+    return value if value in values else min(values, key=lambda other: abs(other - (value or 0)))

@@ -24,7 +24,7 @@ WASTEFUL = {
 
 @pytest.fixture(scope="module")
 def space():
-    return make_space("ppo-7b", space="long-context", emulate=False)
+    return make_space("ppo-7b")
 
 
 def test_a_number_that_saves_memory_says_which_values_do(space):

@@ -32,9 +32,10 @@ def kinds(space):
     return {KNOBS[key].kind for key in space.values}
 
 
-def test_the_shipped_spaces_load_and_the_widest_has_every_knob():
+def test_the_shipped_spaces_load_and_the_default_has_every_knob():
     assert set(shipped_spaces()) == {"quick", "default", "long-context", "verl"}
-    assert set(load_definition("long-context").choices) == set(KNOBS) <= set(FIELDS)
+    assert set(load_definition("default").choices) == set(KNOBS) <= set(FIELDS)
+    assert load_definition("long-context").choices == load_definition("default").choices
     assert len(make_space(space="quick").values) < len(make_space().values)
 
 
@@ -43,9 +44,11 @@ def test_the_verl_space_has_only_keys_that_verl_has():
 
 
 def test_knobs_that_do_nothing_here_are_not_searched():
-    assert not kinds(make_space("ppo-1.5b", space="long-context")) & COMMUNICATION
-    assert not kinds(make_space("ppo-7b", space="long-context")) & COMMUNICATION
-    assert kinds(make_space("ppo-7b", space="long-context", emulate=False)) >= COMMUNICATION
+    assert not kinds(make_space("ppo-1.5b")) & COMMUNICATION
+    assert kinds(make_space("ppo-7b")) >= COMMUNICATION
+    assert make_space("ppo-7b", emulate=True).values == make_space("ppo-7b", emulate=False).values
+    unsplit = kinds(make_space("ppo-7b")) - kinds(make_space("ppo-7b", "rollout.name=sglang"))
+    assert unsplit == {"tensor_model_parallel_size", "decode_burst"}
     on_cpu = kinds(make_space("ppo-1.5b", "trainer.device=cpu"))
     assert on_cpu == {"dynamic", "limit", "size", "checkpointing", "share", "chunk"}
     assert UTILIZATION not in make_space("ppo-1.5b", "rollout.name=hf").values
@@ -57,9 +60,42 @@ def test_ranges_follow_the_lengths_the_model_and_the_gpus():
     space = make_space("ppo-1.5b", "actor.ppo_mini_batch_size=4")
     assert space.values[LIMIT] == (1536, 1792, 2048, 2560, 3072, 3584, 4096, 5120, 24000)  # 4 × 1536 is all
     assert space.values[SIZE] == (1, 2, 4)
-    wide = make_space("ppo-7b", space="long-context", emulate=False)
+    wide = make_space("ppo-7b")
     assert wide.values[KEYS["actor", "ulysses"]] == (1, 2, 4)  # 28 heads
     assert wide.values[LIMIT][0] == 1536 / 4
+
+
+@pytest.mark.parametrize(
+    ("job", "nodes", "gpus", "shards", "ulysses", "engine"),
+    [
+        ("ppo-7b", 1, 2, (-1, 1), (1, 2), (1, 2)),
+        ("ppo-7b", 1, 7, (-1, 1), (1, 7), (1,)),  # 28 heads, of which 4 for keys and values
+        ("ppo-1.5b", 1, 6, (-1, 1, 2, 3), (1, 2, 3, 6), (1, 2)),  # 12 and 2 heads, and an MLP of 8,960
+        ("ppo-7b", 6, 8, (-1, 1, 2, 4, 8, 16), (1, 2, 4), (1, 2, 4)),
+        ("grpo-8b-long", 64, 8, (-1, *(2**power for power in range(9))), (1, 2, 4, 8), (1, 2, 4, 8)),
+    ],
+)
+def test_groups_follow_the_nodes_and_the_heads(job, nodes, gpus, shards, ulysses, engine):
+    space = make_space(job, f"trainer.nnodes={nodes}", f"trainer.n_gpus_per_node={gpus}")
+    keys = KEYS["actor", "fsdp_size"], KEYS["actor", "ulysses"], KEYS["gen", "tensor_model_parallel_size"]
+    assert [space.values.get(key, (1,)) for key in keys] == [shards, ulysses, engine]
+
+
+def test_all_ranks_are_one_value_of_fsdp_size_however_the_job_spells_it(own):
+    key = KEYS["actor", "fsdp_size"]
+    assert make_space("ppo-7b", f"{key}=8").values[key] == (1, 2, 4, 8)
+    assert own(f"knobs: {{{key}: [3, 5, 24]}}", "trainer.nnodes=6", job="ppo-7b").values[key] == (3, 24)
+
+
+def test_an_engine_may_be_built_for_no_more_sequences_than_it_gets():
+    space = make_space("grpo-8b-long", "trainer.nnodes=64", "rollout.max_num_seqs=1024")
+    assert space.values[KEYS["gen", "max_num_seqs"]] == (8, 12, 16, 1024)  # 1,024 sequences, 64 engines
+
+
+def test_a_token_limit_rises_when_too_few_ranks_split_a_sequence():
+    space, ranks = make_space("ppo-7b"), KEYS["actor", "ulysses"]
+    limits = [space.canonical(space.own | {LIMIT: 384, ranks: size})[LIMIT] for size in (1, 2, 4)]
+    assert limits == [1536, 768, 384]
 
 
 def test_a_phase_depends_on_its_own_active_knobs_and_on_the_layout():
@@ -187,4 +223,4 @@ def test_any_point_of_a_space_is_a_valid_job_that_trains_the_same(name, job, gpu
     assert {key for key in FIELDS if config.value(key) != space.job.value(key)} <= set(KNOBS)
     assert space.canonical(knobs) == knobs
     assert all(knobs[key] == space.own[key] for key in knobs if not space.active(key, knobs))
-    assert all(space.holds(phase, knobs) for phase in space.phases)
+    assert all(knobs[key] in values for key, values in space.values.items() if space.active(key, knobs))
