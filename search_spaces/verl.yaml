@@ -27,10 +27,17 @@ knobs:
   actor_rollout_ref.actor.fsdp_config.reshard_after_forward: auto
   actor_rollout_ref.actor.fsdp_config.forward_prefetch: auto
   actor_rollout_ref.actor.fsdp_config.fsdp_size: auto
+  actor_rollout_ref.actor.fsdp_config.use_no_sync_for_gradient_accumulation: auto
   critic.fsdp.reshard_after_forward: auto
   critic.fsdp.forward_prefetch: auto
   critic.fsdp.fsdp_size: auto
+  critic.fsdp.use_no_sync_for_gradient_accumulation: auto
+  actor_rollout_ref.ref.fsdp_config.fsdp_size: auto
+  actor_rollout_ref.actor.ulysses_sequence_parallel_size: auto
+  actor_rollout_ref.ref.ulysses_sequence_parallel_size: auto
+  critic.ulysses_sequence_parallel_size: auto
   # The engine
+  actor_rollout_ref.rollout.tensor_model_parallel_size: auto
   actor_rollout_ref.rollout.gpu_memory_utilization: auto
   actor_rollout_ref.rollout.max_num_seqs: auto
   actor_rollout_ref.rollout.max_num_batched_tokens: auto

@@ -18,6 +18,8 @@ class EngineSpec:
     keys: tuple[str, ...] = ()
     restart_keys: tuple[str, ...] = ()
     uses_triton: bool = False
+    #: Whether an emulated rank can run its slice of a tensor-parallel engine alone.
+    emulates_slice: bool = False
     #: Whether one engine's GPUs may be on several nodes.
     spans_nodes: bool = True
     #: Whether it can give the log-probs after the cut by ``top_k`` and ``top_p``.
@@ -79,8 +81,9 @@ ENGINES = {
         "trainer.rollout.vllm:VllmEngine",
         package="vllm",
         keys=(*_VLLM_RESTART_KEYS, "decode_burst", "calculate_log_probs"),
-        restart_keys=_VLLM_RESTART_KEYS,  # a destroyed engine does not give its weights back
+        restart_keys=_VLLM_RESTART_KEYS,  # docs/spaces.md says why an engine is never replaced
         uses_triton=True,
+        emulates_slice=True,
         preallocates=True,
         host_bytes=2.0 * GIB,
         buffer_bytes=0.15 * GIB,

@@ -1,5 +1,7 @@
 """The search's decisions, against a simulated GPU."""
 
+from itertools import pairwise
+
 import optuna
 import pytest
 
@@ -7,6 +9,7 @@ from tests.support.simulated_pool import SimulatedPool, make_space, search
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths
 from trainer.errors import InputError
+from trainer.rollout.settings import engine_settings
 from tuner.records import ConfirmationRecord, Repeat, load_study
 from tuner.search.budget import parse_duration
 from tuner.search.process import result_lines
@@ -55,9 +58,9 @@ def test_a_handful_of_trials_comes_within_two_percent_of_the_best(default):
             on, share = KEYS[phase, "checkpointing"], KEYS[phase, "share"]
             recompute = [{on: False}, *({on: True, share: value} for value in space.values[share])]
         grid = [
-            study.best_config.with_values(each | limit | {KEYS[phase, "dynamic"]: True})
+            study.best_config.with_values(each | {KEYS[phase, "limit"]: limit, KEYS[phase, "dynamic"]: True})
             for each in recompute
-            for limit in space.options(phase, "limit")
+            for limit in space.values[KEYS[phase, "limit"]]
         ]
         fitting = [config for config in grid if pool.needs(config)[phase] <= study.hardware.usable_gib]
         could_save += max(0, found - min(pool.step_seconds(config, lengths) for config in fitting))
@@ -68,7 +71,7 @@ def test_a_handful_of_trials_comes_within_two_percent_of_the_best(default):
     assert study.result.predicted_step_seconds == pytest.approx(found, rel=0.01)
 
 
-def test_no_phase_is_measured_twice_and_only_the_check_restarts(default):
+def test_no_phase_is_measured_twice_and_only_the_check_or_another_engine_restarts(default):
     _, study, pool = default
     space = make_space("ppo-7b")
     cells = [
@@ -79,7 +82,10 @@ def test_no_phase_is_measured_twice_and_only_the_check_restarts(default):
     assert len(cells) == len(set(cells))
     assert any("gen" in trial.reused for trial in study.trials)
     assert {"old_log_prob", "ref", "update_critic", "update_actor"} <= set(pool.requests[1].phases)
-    assert pool.starts == 2
+    engines = [engine_settings(request.config) for request in pool.requests]
+    switches = sum(before != after for before, after in pairwise(engines))
+    print(switches, pool.starts, [(r.kind, e) for r, e in zip(pool.requests, engines, strict=True)])
+    assert switches <= 2 and pool.starts <= 2 + switches
 
 
 def test_the_baseline_is_first_and_has_the_whole_gpu(default):
