@@ -23,6 +23,11 @@ log = logging.getLogger(__name__)
 
 #: Configs that may fail after their trials before the search stops. Each costs a restart and a check.
 MAX_LATE_FAILURES = 6
+_STOPS = {
+    "converged": "No further trial is expected to be worth its time.",
+    "exhausted": "Every config of the space that may fit has been tried.",
+    "budget": "The rest of the budget is kept for the worst-case check and the confirmation runs.",
+}
 
 
 def how_to_resume(study: StudyRecord) -> str:
@@ -44,10 +49,8 @@ class Search:
         verification = Verification(self.folder, loop.select, self.runner, self.budget)
         for _ in range(MAX_LATE_FAILURES):
             stopped, may_go_on = loop.run(), False
-            if stopped in ("exhausted", "budget") and not study.result:
-                log.info(
-                    "No trial is left that %s.", "may fit" if stopped == "exhausted" else "fits the budget"
-                )
+            if stopped in _STOPS and not study.result:
+                log.info("%s", _STOPS[stopped])
             if study.result or not loop.select().ranking:
                 break
             study.result = verification.attempt()
@@ -70,14 +73,13 @@ class Search:
         priors = Priors(self.space, stored or assumed_lengths(self.space, runner), study.hardware)
         loop = TrialLoop(self.folder, priors, runner, self.budget, self.goal)
         self._resume()
-        if study.result is None:
+        if study.result is None or (self.goal.trials or 0) > len(study.trials):
             self.budget.estimated_step = priors.likely_step_seconds()
             runner.progress.expect(expected := loop.seconds_left())
             log.info("The search should take about %s.", show_duration(expected))
         if stored is None:
-            self.folder.save_lengths(
-                stored := fix_lengths(study.method, priors, runner, starter=self.goal.starter)
-            )
+            stored = fix_lengths(study.method, priors, runner, starter=self.goal.starter)
+            self.folder.save_lengths(stored)
             loop.priors = Priors(self.space, stored, study.hardware)
         runner.rehearsal = runner.rehearsal.model_copy(update={"lengths": stored})
         runner.links = study.hardware.links
@@ -109,9 +111,8 @@ class Search:
         elif error := failure.blocking_error(study):
             study.state, study.message = "failed", f"{error}\nThe logs are in {self.folder.path / 'logs'}."
         elif cut_short or selection.ranking:
-            ended = (
-                "The budget ran out" if self.budget.left < 0 else f"{MAX_LATE_FAILURES} tries were used up"
-            )
+            tries = f"{MAX_LATE_FAILURES} tries were used up"
+            ended = "The budget ran out" if self.budget.left < 0 else tries
             study.state = "interrupted"
             study.message = (
                 f"{ended} before a config had passed the worst-case check, so there is no "

@@ -93,10 +93,9 @@ def propose(selection: Selection, generator: random.Random) -> Knobs | None:
     start = selection.combination or space.start
     best = selection.optimizer.best(start)
     if selection.combination is None:  # first find anything that fits
-        phases = [models.predict(phase, best) for phase in space.phases]
-        near = all(
-            not p.ruled_out and p.need_gib < BENEFIT_OF_DOUBT * models.priors.usable_gib for p in phases
-        )
+        most = BENEFIT_OF_DOUBT * models.priors.usable_gib
+        phases = (models.predict(phase, best) for phase in space.phases)
+        near = all(phase.need_gib < most and not phase.ruled_out for phase in phases)
         return best if near and models.may_run(best) and models.seen.is_new(best) else None
     restarting = [key for key in space.values if KNOBS[key].restarts_engine(space.job)]
     restarts = any(best[key] != start[key] for key in restarting)

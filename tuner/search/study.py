@@ -66,9 +66,8 @@ class OptunaStudy:
         for name, value in constraints(trial, self._record).items():
             self._asked.set_constraint(name, value)
         state = _STATES.get(trial.status, TrialState.FAIL)
-        self._study.tell(
-            self._asked, trial.throughput or 0.0 if state == TrialState.COMPLETE else None, state
-        )
+        value = (trial.throughput or 0.0) if state == TrialState.COMPLETE else None
+        self._study.tell(self._asked, value, state)
 
 
 def frozen(trial: TrialRecord, study: StudyRecord, parameters: Parameters) -> FrozenTrial:

@@ -63,7 +63,8 @@ class TrialLoop:
             selection = self.select()
             if isinstance(chosen := self._next(selection, optuna_study, last=left == 1), str):
                 return chosen
-            self.study.state, self.study.message, self.study.result = "running", "", None
+            self.study.state, self.study.message = "running", ""
+            self.study.result = self.study.search = None
             self.folder.add(trial := self._run_trial(selection, *chosen))
             optuna_study.tell(trial)
             self._report(trial)

@@ -147,6 +147,7 @@ def test_needless_offload_and_a_starved_engine_are_undone(tmp_path):
     assert (best.rollout.enforce_eager, best.rollout.max_num_seqs) == (False, 128)
 
 
+@pytest.mark.slow
 def test_sharding_and_tensor_parallelism_are_searched(tmp_path):
     reshard, split = KEYS["update_actor", "reshard_after_forward"], KEYS["gen", "tensor_model_parallel_size"]
     (tmp_path / "space.yaml").write_text(f"knobs:\n  {reshard}: auto\n  {split}: auto\n")
@@ -183,6 +184,7 @@ def test_a_change_that_turns_out_to_gain_nothing_is_put_back(tmp_path):
     assert study.result.changed == {SHARE: 0.75}
 
 
+@pytest.mark.slow
 def test_offload_is_traded_for_a_larger_cache(tmp_path):
     offload = KEYS["actor", "optimizer_offload"]
     space = f"knobs:\n  {offload}: auto\n  {UTILIZATION}: auto\n"
@@ -199,6 +201,7 @@ def test_a_long_step_is_confirmed_on_a_stated_part(tmp_path):
     assert f"timed {part:.1%} of each pass" in " ".join(result_lines(study, study.result))
 
 
+@pytest.mark.slow
 def test_a_nodes_host_memory_is_a_limit_only_if_it_is_known(tmp_path):
     offload = KEYS["actor", "optimizer_offload"]
     (tmp_path / "space.yaml").write_text(f"knobs:\n  {offload}: auto\n  {UTILIZATION}: auto\n")
