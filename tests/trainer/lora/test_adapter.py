@@ -108,7 +108,7 @@ def test_a_saved_adapter_that_is_not_plain_lora_is_refused_by_name(base, tmp_pat
     ((name, value),) = change.items()
     with pytest.raises(InputError) as caught:
         adapter(base, lora_adapter_path=tmp_path)
-    assert str(caught.value).endswith(f"has {name}={value}.")
+    assert str(caught.value).endswith(f"has {name}={json.dumps(value)}.")
 
 
 @pytest.mark.parametrize("rank", [0, 4])
