@@ -4,13 +4,16 @@ Two real ranks run two steps of each case. The plain implementation then works o
 weights, from which the chain rule gives the adapter's. Its reference model is the untouched base model.
 """
 
+from unittest import mock
+
 import pytest
 import torch
 
+from tests.support import plain_ppo
 from tests.support.layouts import MODELS, A, fsdp, model, ulysses, under
-from tests.support.models import make_model, make_parquet
-from tests.support.plain_ppo import PlainStep
+from tests.support.models import make_model, make_other_model, make_parquet
 from tests.support.recordings import assert_same, rows_of, run_ranks
+from tests.trainer.test_other_families import load_plainly
 from tests.trainer.test_same_gradient import END_TOKENS, GRPO, NO_SYNC, OFFLOADED, PPO, REWARD, scores_of
 from trainer.config.schema import Config
 
@@ -29,6 +32,8 @@ STEADY = {
     # The first layer then has nothing to train, and the second has only some of its projections.
     "some modules": CHEAP | model(target_modules=["v_proj", "down_proj"], exclude_modules=r".*\.0\..*"),
     "full critic": {"critic.model.lora_rank": 0},
+    "gemma2": model(path="gemma2") | ulysses(2) | HALF_CHECKPOINTED | OFFLOADED,
+    "qwen3_moe": GRPO | model(path="qwen3_moe"),
 }
 CASES = {name: [values] * 2 for name, values in STEADY.items()}
 CASES["knobs changed between steps"] = [{}, OFFLOADED | CHEAP | {A + "ref.ulysses_sequence_parallel_size": 2}]
@@ -39,6 +44,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lora_gradient")
     make_model(folder / "untied", eos_token_id=END_TOKENS)
     make_model(folder / "tied", "qwen3", tied=True, eos_token_id=END_TOKENS, vocab_size=67)
+    for kind in ("gemma2", "qwen3_moe"):
+        make_other_model(folder / kind, kind, eos_token_id=END_TOKENS)
     make_parquet(folder / "train.parquet", 14)
     (folder / "reward.py").write_text(REWARD)
     return folder
@@ -89,11 +96,12 @@ def trained_part(gradients, weights):
 
 
 @pytest.mark.parametrize("name", CASES)
+@mock.patch.object(plain_ppo, "load", load_plainly)
 def test_same_gradient(folder, records, name):
     for number, (config, record) in enumerate(zip(configs_of(folder, name), records[name], strict=True), 1):
         weights = {role: merged(updates[0]["before"]) for role, updates in record["updates"].items()}
         scores, kl_coef = scores_of(config, record, number), config.algorithm.kl_ctrl.kl_coef
-        plain = PlainStep(config, record["sequences"], scores, weights, kl_coef)
+        plain = plain_ppo.PlainStep(config, record["sequences"], scores, weights, kl_coef)
         for role, updates in record["updates"].items():
             learner = config.critic if role == "critic" else config.actor_rollout_ref.actor
             for update, rows in zip(updates, rows_of(config, learner, number), strict=True):
@@ -108,7 +116,7 @@ def test_frozen_weights_never_change(records, name):
     first, last = (records[name][at]["updates"]["actor"][at] for at in (0, -1))
     changed = {key for key, then in first["before"].items() if not torch.equal(then, last["after"][key])}
     assert changed == {f"{module}.lora.{matrix}" for module in adapted(first["before"]) for matrix in "AB"}
-    assert len(changed) == (4 if name == "some modules" else 28)
+    assert len(changed) == {"some modules": 4, "qwen3_moe": 16}.get(name, 28)
 
 
 def test_a_new_adapter_does_not_depend_on_the_number_of_ranks(folder, records):

@@ -12,8 +12,7 @@ from torch.distributed.checkpoint import FileSystemReader
 from transformers import AutoModelForCausalLM
 
 from tests.support.layouts import A, fsdp, model
-from tests.support.models import make_model, make_parquet
-from tests.support.plain_ppo import Padded, policy
+from tests.support.models import make_model, make_other_model, make_parquet
 from tests.support.recordings import run_ranks
 from tests.support.training import metrics, train, write_job
 from tests.trainer.test_learning import DIGITS, GRPO, REWARD
@@ -28,6 +27,8 @@ from trainer.runtime.inputs import Inputs
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 STEPS = 3
+#: Transposed weights; experts beside dense and shared MLPs; and a family that runs padded.
+FAMILIES = ("gpt2", "deepseek_v3", "lfm2")
 ADAPTER, WEIGHTS = f"global_step_{STEPS}/actor/lora_adapter", "adapter_model.safetensors"
 RANDOM_REWARD = """
 def compute_score(data_source, solution_str, ground_truth, extra_info):
@@ -81,14 +82,17 @@ def folder(tmp_path_factory):
         "merged": [ppo(folder, "merged", merged)],
         "continued": [ppo(folder, "continued", from_foreign | {"trainer.save_freq": -1})],
     }
+    for kind in FAMILIES:
+        path = str(make_other_model(folder / f"{kind}-base", kind))
+        jobs[kind] = [ppo(folder, kind, merged | model(path=path))]
     printed = run_ranks("tests.support.training_rank", jobs, folder / "ranks", 2)
     assert all((folder / name / ADAPTER).exists() for name in jobs), printed
     return folder
 
 
-def log_probs(model, sequences=(([5, 9, 30], [7, 41, 12, 8]),)):
-    with torch.no_grad():
-        return policy(model.eval(), Padded(sequences), 1.0)[0]
+@torch.no_grad()
+def log_probs(model):
+    return model.eval()(torch.tensor([[5, 9, 30, 7, 41, 12, 8]])).logits.log_softmax(-1)
 
 
 def test_a_run_resumes_exactly(folder):
@@ -108,12 +112,13 @@ def test_a_checkpoint_holds_no_frozen_weights(folder):
     assert not (saved / "actor/huggingface").exists()
 
 
-def test_peft_and_the_merged_model_give_the_log_probs_that_the_run_generates_with(folder):
-    in_peft = AutoPeftModelForCausalLM.from_pretrained(folder / "merged" / ADAPTER)
-    merged = AutoModelForCausalLM.from_pretrained(folder / "merged" / ADAPTER / "../huggingface")
+@pytest.mark.parametrize("run", ["merged", *FAMILIES])
+def test_peft_and_the_merged_model_give_the_log_probs_that_the_run_generates_with(folder, run):
+    in_peft = AutoPeftModelForCausalLM.from_pretrained(folder / run / ADAPTER)
+    merged = AutoModelForCausalLM.from_pretrained(folder / run / ADAPTER / "../huggingface")
     torch.testing.assert_close(log_probs(in_peft), log_probs(merged), rtol=0, atol=1e-5)
     # The engine has the same merged weights, and its log-probs are compared with the trainer's.
-    assert metrics(folder / "merged")[-1]["training/rollout_probs_diff_max"] < 1e-5
+    assert metrics(folder / run)[-1]["training/rollout_probs_diff_max"] < 1e-5
     with in_peft.disable_adapter():
         assert (log_probs(in_peft) - log_probs(merged)).abs().max() > 0.01
 
