@@ -88,7 +88,8 @@ def time_merged(config: Config, world: World) -> None:
     rank, numbers = started(config, world), count(1)
 
     def sync(*, generate: bool = False) -> None:
-        step = Step(rank, number := next(numbers), *step_sources(rank, number))
+        number = next(numbers)
+        step = Step(rank, number, *step_sources(rank, number))
         step.run_phase(Phase.UPDATE_WEIGHTS)
         if generate:
             step.run_phase(Phase.GEN)

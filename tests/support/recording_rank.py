@@ -29,10 +29,9 @@ def whole(tensors):
     """As ``full_tensor`` on each, in one exchange."""
     group = next(iter(tensors.values())).device_mesh.get_group("inner")
     shards = [None] * group.size()
-    # Copied first, because a storage that numpy has seen can no longer be offloaded.
-    own = {name: each.to_local().detach().to("cpu", copy=True).numpy() for name, each in tensors.items()}
+    own = {name: each.to_local().detach().to("cpu", copy=True) for name, each in tensors.items()}
     dist.all_gather_object(shards, own, group)
-    return {name: torch.cat([torch.from_numpy(shard[name]) for shard in shards]) for name in tensors}
+    return {name: torch.cat([shard[name] for shard in shards]) for name in tensors}
 
 
 def watch(role, updates):

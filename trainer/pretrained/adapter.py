@@ -3,6 +3,7 @@
 Names are matched by peft's rules. peft itself imports torch, which planning a job must not.
 """
 
+import json
 import math
 import re
 from dataclasses import dataclass
@@ -153,7 +154,7 @@ def _saved_adapter(path: str, shape: Shape) -> Adapter:
         refused |= {str(found["loc"][0]) for found in error.errors()}
     except InputError as error:
         raise InputError(f"In {folder / ADAPTER_CONFIG}, {error}") from error
-    listed = ", ".join(f"{name}={fields.get(name)}" for name in sorted(refused))
+    listed = ", ".join(f"{name}={json.dumps(fields.get(name))}" for name in sorted(refused))
     raise InputError(f"Only plain LoRA can be trained here, and {folder / ADAPTER_CONFIG} has {listed}.")
 
 

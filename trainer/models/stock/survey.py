@@ -139,12 +139,14 @@ def _stated(config: Any, *names: str) -> int:
 
 
 def _linears(layer: nn.Module) -> dict[str, tuple[int, int]]:
+    """The modules that only multiply by a matrix. A router may subclass ``nn.Linear``, and does more."""
     return {
         name: (module.nf, module.nx)
         if isinstance(module, Conv1D)
         else (module.out_features, module.in_features)
         for name, module in layer.named_modules()
-        if isinstance(module, nn.Linear | Conv1D)
+        if type(module).forward in (nn.Linear.forward, Conv1D.forward)
+        or type(module).__name__ == "FalconLinear"
     }
 
 
