@@ -84,8 +84,7 @@ def test_no_phase_is_measured_twice_and_only_the_check_or_another_engine_restart
     assert {"old_log_prob", "ref", "update_critic", "update_actor"} <= set(pool.requests[1].phases)
     engines = [engine_settings(request.config) for request in pool.requests]
     switches = sum(before != after for before, after in pairwise(engines))
-    print(switches, pool.starts, [(r.kind, e) for r, e in zip(pool.requests, engines, strict=True)])
-    assert switches <= 2 and pool.starts <= 2 + switches
+    assert pool.starts == 2 + switches <= 4  # one other engine may be worth a trial
 
 
 def test_the_baseline_is_first_and_has_the_whole_gpu(default):
