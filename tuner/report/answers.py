@@ -157,7 +157,11 @@ def _fit(study: StudyRecord, comparison: Comparison) -> tuple[str, str, tuple[Ma
     checked = worst_case(study, comparison.after.trial)
     when = "with every response at its maximum length" if checked else "with no worst-case check"
     if tightest.size_gib is None:
-        return f"{number(tightest.need_gib, 'GiB')} per node", f"A node must have that much, {when}.", found
+        return (
+            f"{number(tightest.need_gib, 'GiB')} per node",
+            f"Measured {when}. Give --host-memory to have it judged.",
+            found,
+        )
     spare, judged = tightest.size_gib - tightest.need_gib, [margin for margin in found if margin.size_gib]
     if spare < 0:
         return "Does not fit", f"The {tightest.place} is {number(-spare, 'GiB')} short, {when}.", found

@@ -31,7 +31,8 @@ class Comparison:
 
     def counted_seconds(self, record: ConfirmationRecord) -> float | None:
         """A config's median step time as the gain counts it: unchanged phases take the same time in both."""
-        sides = {side.trial: side.step_seconds for side in (self.before, self.after) if side and self.changed}
+        confirmed = [side for side in (self.before, self.after) if side and side.repeats and self.changed]
+        sides = {side.trial: side.step_seconds for side in confirmed}
         return sides.get(record.trial, record.seconds) if record.repeats else None
 
 

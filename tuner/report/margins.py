@@ -37,8 +37,11 @@ def margins(study: StudyRecord, comparison: Comparison) -> list[Margin]:
     after, hardware = comparison.after, study.hardware
     if after is None:
         return []
-    on_gpu = [after.need_gib, study.result.worst_case_need_gib if study.result else None]
-    on_host = [phase.host_gib for phase in (*after.phases.values(), *worst_case(study, after.trial).values())]
+    phases = [*after.phases.values(), *worst_case(study, after.trial).values()]
+    on_gpu = [phase.need_gib for phase in phases] + [
+        study.result.worst_case_need_gib if study.result else None
+    ]
+    on_host = [phase.host_gib for phase in phases]
     found = []
     if hardware.card_gib and any(on_gpu):
         place = "GPU" if hardware.device == "cuda" else "rank"

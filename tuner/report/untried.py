@@ -39,11 +39,14 @@ def outside_space(study: StudyRecord, ranges: Ranges | None) -> dict[str, list[V
     if ranges is None:
         return {}
     left_out = [key for key in KNOBS if key not in study.space.values and not ranges.no_effect(KNOBS[key])]
-    others = {
-        key: [value for value in GRIDS[key].values(ranges, KNOBS[key], 1) if value != study.job.value(key)]
-        for key in left_out
-    }
+    others = {key: _other_values(ranges, key) for key in left_out}
     return {key: values for key, values in others.items() if values}
+
+
+def _other_values(ranges: Ranges, key: str) -> list[Value]:
+    """The values of a knob's grid that differ from the job's. All past its saturation count as one."""
+    own, top = ranges.job.value(key), GRIDS[key].saturation(ranges, KNOBS[key], 1)
+    return [value for value in GRIDS[key].values(ranges, KNOBS[key], 1) if value != (own and min(own, top))]
 
 
 def _why(study: StudyRecord, knob: UntriedKnob) -> str:

@@ -162,6 +162,14 @@ def test_the_tighter_margin_is_named_and_other_nodes_do_not_count(emulated, capp
     assert limits == ([target] if target else [] if capped else [study.hardware.host_gib])
 
 
+def test_an_unfinished_study_shows_the_check_and_the_steps_that_it_has():
+    study = made.finished()
+    study.result, study.state = None, "interrupted"
+    study.finals[1].repeats = [study.finals[1].repeats[0].model_copy(update={"seconds": 77.7})]
+    assert plain(fit(study).figure) == "7.30 GiB spare"
+    assert "77.7 77.7" in plain(section(render(study), "confirmation"))
+
+
 def test_the_searchs_own_account_of_each_change_decides_its_reason():
     study = made.finished("no_baseline")
     study.result.reasons = {key: ChangeReason(required=False, saved_seconds=0.5) for key in made.TUNED}

@@ -145,7 +145,8 @@ def test_each_knob_that_was_left_alone_has_a_reason_and_says_whether_to_search_l
 def test_knobs_outside_the_space_are_listed_only_if_the_job_has_them():
     html = section(render(*study_of(GRPO, space="quick")), "untried")
     assert "Not in the space quick" in html and "max_num_seqs" in html and "critic" not in html
-    assert "untried" not in sections(render(*study_of(GRPO, gpus=1)))
+    small = "data.train_batch_size=2 data.max_response_length=64"  # which leaves some grids one value
+    assert "untried" not in sections(render(*study_of(small, gpus=1)))
 
 
 def test_optunas_view_names_the_sampler_its_end_and_the_knobs_that_mattered():
