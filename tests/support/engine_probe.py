@@ -100,6 +100,7 @@ def main(events):
     from trainer.batching.batch import Batch, Trajectory
     from trainer.config.rehearsal import Rehearsal
     from trainer.config.schema import Config, Sampling
+    from trainer.errors import RunError
     from trainer.metrics import step_metrics
     from trainer.rewards.scoring import RandomScorer
     from trainer.rollout.engine import GenerationRequest
@@ -196,6 +197,10 @@ def main(events):
     step.run()
     seen["step"] = step_metrics(step, 1.0)
     if rollout.name == "vllm":
+        try:
+            engine.load(pair for pair in first_weights if pair[0] != "model.norm.weight")
+        except RunError as error:
+            seen["missed_weight"] = str(error)
         built = engine.llm.llm_engine.vllm_config
         seen["limits"] = {
             "max_num_seqs": built.scheduler_config.max_num_seqs,

@@ -57,6 +57,7 @@ class VllmEngine(Engine):
         self._scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
         self._collectives = EngineCollectives(world, source.shape, dtype)
         self.recorder.cache_tokens = cache_tokens(self._scheduler)
+        self.llm.apply_model(_require_all_weights)
         # Every sleep runs the garbage collector, which need not walk the libraries' objects each time.
         gc.collect()
         gc.freeze()
@@ -78,7 +79,7 @@ class VllmEngine(Engine):
             if not self._on_gpu:
                 self.llm.apply_model(_pack_experts)
         else:
-            self.llm.apply_model(lambda model: _load_all(model, weights))
+            self.llm.apply_model(lambda model: model.load_weights(weights))
 
     def generate(
         self,
@@ -169,11 +170,18 @@ def _arguments(config: Config, world: World, dtype: torch.dtype, gpu_fraction: f
     return arguments | copy.deepcopy(extra)
 
 
-def _load_all(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
-    """Load the weights, and raise if one is skipped: sleep has discarded its old value."""
-    loaded = model.load_weights(weights)  # type: ignore[operator]
-    if missed := [name for name, _ in model.named_parameters() if name not in loaded]:
-        raise RunError(f"vLLM took no value for {', '.join(missed[:5])}.")
+def _require_all_weights(model: Any) -> None:
+    """Make each later load raise if it skips a weight, since sleep has discarded the old value."""
+    load_weights = model.load_weights
+
+    def load_all(weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        wanted = [name for name, _ in model.named_parameters()]
+        loaded = load_weights(weights)
+        if missed := [name for name in wanted if name not in (loaded or ())]:
+            raise RunError(f"vLLM took no value for {', '.join(missed[:5])}.")
+        return loaded
+
+    model.load_weights = load_all
 
 
 def _pack_experts(model: nn.Module) -> None:

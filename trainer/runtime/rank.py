@@ -56,6 +56,7 @@ class Rank:
         """Take other speed knobs, except the engine's. A model that must be sharded anew is loaded anew."""
         self.config, wanted = config, roles(config)
         kept = {name: role for name, role in self.roles.items() if role.accepts(wanted[name])}
+        kept = {name: role for name, role in kept.items() if wanted[name].held_by in kept}
         if len(kept) < len(self.roles):
             self.roles = kept
             gc.collect()  # FSDP2's hooks form cycles

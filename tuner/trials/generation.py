@@ -3,6 +3,8 @@
 import time
 from dataclasses import replace
 
+import torch
+
 from trainer.config.keys import ROLLOUT
 from trainer.config.rehearsal import Lengths
 from trainer.config.roles import engine_spec
@@ -81,7 +83,8 @@ class GenerationTrials:
             with rank.meter.phase(Phase.GEN):
                 timer.wake()
                 speed = timer.measure()
-                left = seconds - (time.perf_counter() - start)
+                # All ranks of an engine must plan the same requests, so they go by one clock.
+                left = seconds - float(rank.world.max(torch.tensor([time.perf_counter() - start])))
                 if rank.world.any(schedule_seconds(timer.schedule, speed) > left):
                     responses, note = self._limited_rollout(step, timer, speed, left)
                     limited = worst.model_copy(update={"responses": responses})

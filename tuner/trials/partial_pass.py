@@ -1,4 +1,4 @@
-"""Running only the first micro-batches of a pass, and projecting the time of the whole pass from them."""
+"""Running only some micro-batches of a pass, and projecting the time of the whole pass from them."""
 
 import math
 import time
@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from trainer.batching.micro_batches import MicroBatch, MicroBatchPlanner, WholePass
 from trainer.parallel.traffic import Traffic
 from trainer.parallel.world import World
+
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 class PartialPass(WholePass):
@@ -38,7 +40,7 @@ class PartialPass(WholePass):
     def iterate(
         self, plan: Sequence[MicroBatch], planner: MicroBatchPlanner
     ) -> Iterator[tuple[MicroBatch, bool]]:
-        for micro_batch, last in super().iterate(plan, planner):
+        for micro_batch, last in super().iterate(_evenly_mixed(plan), planner):
             if self.finished:
                 return
             yield micro_batch, last or self._done == self._wanted - 1
@@ -48,7 +50,7 @@ class PartialPass(WholePass):
     def preview(
         self, plan: Sequence[MicroBatch], planner: MicroBatchPlanner
     ) -> Iterator[Sequence[MicroBatch]]:
-        part, start = plan[: self._wanted - self._done], time.perf_counter()
+        part, start = _evenly_mixed(plan)[: self._wanted - self._done], time.perf_counter()
         yield part
         self._previewed_tokens += sum(map(planner.tokens, part))
         self._preview_seconds += time.perf_counter() - start
@@ -97,3 +99,8 @@ class PartialPass(WholePass):
             self._world.synchronize()
             if self._world.any(self.projected_seconds(time.perf_counter() - self._start) > self._limit):
                 self.gave_up, self._wanted = True, self._done + 1  # one more, which reduces the gradients
+
+
+def _evenly_mixed(plan: Sequence[MicroBatch]) -> list[MicroBatch]:
+    """A plan begins with its longest sequences. In this order, any first part of it spans the whole."""
+    return [plan[at] for at in sorted(range(len(plan)), key=lambda at: (at + 1) * _GOLDEN_RATIO % 1)]

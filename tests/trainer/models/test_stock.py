@@ -61,6 +61,22 @@ def test_a_layer_that_mixes_tokens_outside_attention_runs_padded(tmp_path, monke
     assert (shape.attention, shape.fusable) == ("sdpa", ("MistralRMSNorm",))
 
 
+def test_a_model_that_scales_queries_by_their_place_in_the_row_runs_padded(tmp_path):
+    fields = {"attention_chunk_size": None, "num_hidden_layers": 4, "intermediate_size_mlp": 32}
+    fields |= {"num_local_experts": 2, "layer_types": ["full_attention"] * 4}
+    assert shape_in(make_model(tmp_path, "llama4_text", **fields)).attention != "packed"
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "left_out"),
+    [("mamba", {}, {"dt_proj", "out_proj"}), ("phimoe", {"num_local_experts": 4}, {"router"})],
+)
+def test_lora_is_kept_off_linear_modules_that_are_bypassed_or_do_more(tmp_path, kind, fields, left_out):
+    shape = shape_in(make_model(tmp_path, kind, **fields))
+    assert left_out <= {name.split(".")[-2] for name, _ in shape.tensors()}
+    assert shape.linears() and not left_out & {name.split(".")[-1] for name in shape.linears()}
+
+
 def test_a_layer_that_reads_later_tokens_is_refused_by_name(tmp_path, monkeypatch):
     plain = MistralMLP.forward
     monkeypatch.setattr(MistralMLP, "forward", lambda self, x: plain(self, x - x.mean(dim=1, keepdim=True)))

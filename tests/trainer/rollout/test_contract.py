@@ -156,6 +156,11 @@ def test_vllm_is_built_with_the_limits(probe, setup):
     assert probe(setup)["limits"] == LIMITS
 
 
+@pytest.mark.parametrize("setup", [case("vllm", "cpu", 1, 8), case("vllm", "cuda")])
+def test_vllm_does_not_go_on_without_a_weight(probe, setup):
+    assert "no value for model.norm.weight" in probe(setup)["missed_weight"]
+
+
 @pytest.mark.parametrize("setup", [*BURSTS, case("vllm", "cpu", 2, 8)])
 def test_bursts_give_stock_vllm_s_tokens_and_log_probs_in_fewer_calls(probe, setup):
     ours, stock = (probe(each)["crowded"] for each in (setup, replace(setup, ranks=1, burst=1)))

@@ -28,7 +28,8 @@ from trainer.specs.surveyed import AttentionKind
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
-#: Windows and chunks are cut to this size, so that the short sequences of the comparison cross their edges.
+#: Windows, chunks and Llama 4's spans of equal temperature are cut to this size, so that the short sequences
+#: of the comparison cross their edges.
 SHORT_WINDOW = 8
 #: Some families vary their layers in ways that no tensor shows, such as every fourth having no positions.
 FEWEST_LAYERS = 4
@@ -56,7 +57,7 @@ def _miniature(config: PreTrainedConfig, attention: str, dtype: torch.dtype) -> 
     """The model with stand-in weights and short windows, up to the first layer of its last kind."""
     config = copy.deepcopy(config)
     for name, value in config.to_dict().items():
-        if name.endswith(("window", "window_size", "chunk_size")) and type(value) is int:
+        if name.endswith(("window", "window_size", "chunk_size", "floor_scale")) and type(value) is int:
             setattr(config, name, min(value, SHORT_WINDOW))
     model = plain_model(config, attention, dtype)
     layers = model.get_submodule(Parts.of(model).stack)

@@ -139,15 +139,24 @@ def _stated(config: Any, *names: str) -> int:
 
 
 def _linears(layer: nn.Module) -> dict[str, tuple[int, int]]:
-    """The modules that only multiply by a matrix. A router may subclass ``nn.Linear``, and does more."""
+    """The modules that only multiply by a matrix. A router may subclass ``nn.Linear``, and does more.
+
+    Mamba's mixer hands two of its matrices straight to its kernel, which would bypass an adapter.
+    """
+    mixers = [each for each in layer.modules() if hasattr(each, "A_log") and hasattr(each, "D")]
+    bypassed = {getattr(mixer, name, None) for mixer in mixers for name in ("dt_proj", "out_proj")}
     return {
         name: (module.nf, module.nx)
         if isinstance(module, Conv1D)
         else (module.out_features, module.in_features)
         for name, module in layer.named_modules()
-        if type(module).forward in (nn.Linear.forward, Conv1D.forward)
-        or type(module).__name__ == "FalconLinear"
+        if _only_multiplies(module) and module not in bypassed
     }
+
+
+def _only_multiplies(module: nn.Module) -> bool:
+    kind = type(module)
+    return kind.forward in (nn.Linear.forward, Conv1D.forward) or kind.__name__ == "FalconLinear"
 
 
 def _expert_parameters(layer: nn.Module) -> int:

@@ -55,11 +55,20 @@ def fullest_probes(sequences: int, limits: SchedulerLimits, longest: int) -> tup
 
     Its cache is claimed beforehand, so nothing else in a longer generation takes more.
     """
-    steps = min(2 * limits.burst, max(1, longest // 2))
-    short, sequences = min(SHORT_PROMPT, longest - steps), min(sequences, limits.max_sequences)
+    sequences = min(sequences, limits.max_sequences)
+    steps = min(2 * limits.burst + _admitting_steps(sequences, limits), max(1, longest // 2))
+    short = min(SHORT_PROMPT, longest - steps)
     long = min(sequences, math.ceil(limits.max_batched_tokens / (longest - steps)) + 1)
     mixed = (*_alike(sequences - long, short, steps), *_alike(long, longest - steps, steps, first=sequences))
     return _alike(sequences, short, steps), mixed
+
+
+def _admitting_steps(sequences: int, limits: SchedulerLimits) -> int:
+    """The steps until so many short prompts all run. Those that run take a token of each step's budget."""
+    steps = prefilled = 0
+    while (running := prefilled // SHORT_PROMPT) < sequences:
+        steps, prefilled = steps + 1, prefilled + max(1, limits.max_batched_tokens - running)
+    return steps
 
 
 def _alike(count: int, prompt: int, response: int, first: int = 0) -> Probe:

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer.config.keys import ENGINE_ARGUMENTS
 from trainer.config.roles import engine_spec
 from trainer.config.schema import Config
 
@@ -41,9 +42,13 @@ class SchedulerLimits:
         rollout, spec = config.actor_rollout_ref.rollout, engine_spec(config)
         if not spec.preallocates:
             return cls(False, rollout.max_num_seqs, rollout.max_num_batched_tokens, None)
-        batched = max(rollout.max_num_batched_tokens, rollout.max_num_seqs)
+        own = config.value(ENGINE_ARGUMENTS[rollout.name])  # the engine's own arguments win
+        most, batched = (
+            own[key] if isinstance(own.get(key), int) else getattr(rollout, key)
+            for key in ("max_num_seqs", "max_num_batched_tokens")
+        )
         burst = rollout.decode_burst if "decode_burst" in spec.keys else 1
-        return cls(True, rollout.max_num_seqs, batched, cache_tokens, burst, rollout.enable_prefix_caching)
+        return cls(True, most, max(batched, most), cache_tokens, burst, rollout.enable_prefix_caching)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from tests.support.jobs import own_job
 from trainer.config.rehearsal import LogNormal
 from tuner.estimate.time.engine import fitted_speed, schedule_seconds
 from tuner.estimate.time.probes import Probes, fullest_probes
@@ -101,6 +102,17 @@ def test_no_fitted_cost_is_negative_however_the_timings_fall():
     )
     assert list(fitted.steps) == sorted(fitted.steps)
     assert min(fitted.steps[0], fitted.context, fitted.prefill, fitted.request, fitted.admission) >= 0
+
+
+@pytest.mark.parametrize(("sequences", "tokens"), [(1024, 2048), (2048, 4096), (2048, 2048)])
+def test_without_bursts_the_fullest_probe_lasts_until_all_its_sequences_run(sequences, tokens):
+    settings = limits(10**6, sequences, burst=1, tokens=tokens)
+    assert replay(fullest_probes(sequences, settings, LONGEST)[0], settings).running.max() == sequences
+
+
+def test_the_engines_own_arguments_set_its_limits():
+    job = own_job("rollout.name=vllm", "+rollout.engine_kwargs.vllm.max_num_seqs=1000", device="cuda")
+    assert SchedulerLimits.of(job.config, None).max_sequences == 1000
 
 
 def test_the_fullest_probes_reach_every_limit_of_the_engine():
