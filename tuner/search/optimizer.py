@@ -4,7 +4,7 @@ import math
 import random
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from tuner.records import Knobs, Value
 from tuner.search.models import Models
@@ -53,9 +53,11 @@ class Optimizer:
             if key not in held
         }
         self._layout = [k for k in self._grids if not KNOBS[k].phases or KNOBS[k].kind in _LIKE_LAYOUT]
-        self._layout.sort(key=lambda key: ((memory := KNOBS[key].memory) and memory.slowdown) or 0)
+        self._layout.sort(key=_slowdown)
         owned = {p: [k for k in self.space.owned(p) if k in self._grids] for p in reversed(self.space.phases)}
         self._owned = {p: [k for k in keys if k not in self._layout] for p, keys in owned.items() if keys}
+        #: Those of them that trade time for memory, which a change of layout may move.
+        self._trades = {phase: list(filter(_slowdown, keys)) for phase, keys in self._owned.items()}
         self._affected = {
             p: [q for q, keys in models.priors.keys.items() if {*keys} & {*owned[p]}] for p in self._owned
         }
@@ -90,7 +92,8 @@ class Optimizer:
             before, slack = now, self._slack(knobs)
             for move in self._layout_moves(knobs):
                 if (phases := self._to_tune_again(knobs, moved := knobs | move, slack)) is not None:
-                    knobs = min(knobs, self._sweep(moved, phases), key=self.score)
+                    trades = {phase: keys for phase, keys in self._trades.items() if phase in phases}
+                    knobs = min(knobs, self._sweep(moved, trades), key=self.score)
             knobs = min(knobs, self._tuned(knobs), key=self.score)
         return self.space.canonical(knobs)
 
@@ -137,18 +140,18 @@ class Optimizer:
             knobs = better
         return knobs
 
-    def _sweep(self, knobs: Knobs, phases: Collection[str]) -> Knobs:
-        for phase in self._owned:
-            knobs = self._tune(phase, knobs) if phase in phases else knobs
+    def _sweep(self, knobs: Knobs, chosen: Mapping[str, list[str]]) -> Knobs:
+        for phase, keys in chosen.items():
+            knobs = self._tune(phase, keys, knobs)
         return knobs
 
-    def _tune(self, phase: str, knobs: Knobs) -> Knobs:
-        """Try each knob of one phase at its nearby values, alone and with the free memory filled."""
-        keys, problems, predict = self._owned[phase], self.models.priors.problems, self.models.predict
+    def _tune(self, phase: str, keys: list[str], knobs: Knobs) -> Knobs:
+        """Try these knobs of one phase at their nearby values, alone and with the free memory filled."""
+        problems, predict = self.models.priors.problems, self.models.predict
 
         def score(setting: Knobs) -> float:
             scores = (self._phase_score(each, setting) for each in self._affected[phase])
-            return sum(scores) + self.price(setting, keys)
+            return sum(scores) + self.price(setting, self._owned[phase])
 
         knobs = min(knobs, self._filled(phase, knobs), key=score)
         for key in keys:
@@ -185,7 +188,7 @@ class Optimizer:
     def _slack(self, knobs: Knobs) -> dict[str, float]:
         """The most that each phase could gain from more memory."""
         unlimited = Optimizer(self.models, -math.inf, held=self.space.values.keys() - self._grids)
-        roomy = unlimited._sweep(knobs, self._owned)
+        roomy = unlimited._sweep(knobs, self._trades)
         return {p: self._phase_score(p, knobs) - unlimited._phase_score(p, roomy) for p in self.space.phases}
 
     def _to_tune_again(self, knobs: Knobs, moved: Knobs, slack: dict[str, float]) -> list[str] | None:
@@ -200,3 +203,9 @@ class Optimizer:
             slower = new.seconds - old.seconds
             cost += (slower if math.isfinite(slower) else -self.step) - slack[phase] * (gains or reshaped)
         return phases if moved != knobs and (cost < 0 or not self.fits(knobs)) else None
+
+
+def _slowdown(key: str) -> int:
+    """What saving memory with this knob costs, as a rank. It is 0 for a knob that is not used to save any."""
+    memory = KNOBS[key].memory
+    return (memory and memory.slowdown) or 0

@@ -115,7 +115,7 @@ def importances(study: StudyRecord, parameters: Parameters) -> dict[str, float]:
     """Optuna's importance of each knob that varies among the trials that ran. Empty with fewer than three."""
     ran = [trial for trial in study.trials if trial.status == "ok"]
     varying = [key for key in parameters.grids if len({trial.knobs[key] for trial in ran}) > 1]
-    if len(ran) < 3 or not varying:
+    if len({trial.throughput for trial in ran}) < 3 or not varying:
         return {}
     copy = optuna.create_study(direction="maximize")
     copy.add_trials(frozen(trial, study, parameters) for trial in ran)
