@@ -63,8 +63,8 @@ class OptunaStudy:
         self._tell(trial)
 
     def _tell(self, trial: TrialRecord) -> None:
-        for name, value in constraints(trial, self._record).items():
-            self._asked.set_constraint(name, value)
+        for name, violation in constraints(trial, self._record).items():
+            self._asked.set_constraint(name, violation)
         state = _STATES.get(trial.status, TrialState.FAIL)
         value = (trial.throughput or 0.0) if state == TrialState.COMPLETE else None
         self._study.tell(self._asked, value, state)
