@@ -105,7 +105,8 @@ def timed_steps(study: StudyRecord, repeats: int) -> str:
 def partial_steps(study: StudyRecord) -> str:
     """A sentence to append if the confirmation runs timed only a part of each step."""
     fraction = study.result.confirmed_fraction if study.result else 1.0
-    return f" Each ran {percent(fraction)} of a step, and was scaled to all of it." if fraction < 1 else ""
+    ran = f" Each ran {percent(fraction)} of a step, and was scaled to all of it."
+    return f"{ran} Its generation was modelled from short timings." if fraction < 1 else ""
 
 
 def link_speeds(study: StudyRecord, rates: Rates) -> str:

@@ -57,6 +57,9 @@ class TrialLoop:
 
     def run(self) -> Stop:
         """Run trials until one of the reasons to stop holds, and return that reason."""
+        earlier = self.study.search.stopped if self.study.search else "converged"
+        if self.study.result and self.goal.trials is None and earlier not in ("budget", "trials"):
+            return earlier  # newer models may see more to try, but nobody has asked to give the result up
         optuna_study = OptunaStudy(self.study, self.priors, self.goal.sampler)
         while (left := (self.goal.trials or math.inf) - len(self.study.trials)) > 0:
             self.runner.progress.begin("Choosing the next trial", quietly=True)

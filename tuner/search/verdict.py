@@ -23,6 +23,8 @@ LEAST_SPREAD = 0.01
 _NOT_SAFE = "do not fit in the worst case (every response at its maximum length, and the headroom kept free)"
 #: After a step on a busy machine, a spread of over this fraction of the gain calls for new steps.
 _WIDE_SPREAD = 0.2
+#: The relative error of modelled generation. Every repeat has the same one, so their scatter omits it.
+_GENERATION_ERROR = 0.05
 
 
 class Match:
@@ -53,6 +55,8 @@ class Match:
         #: How many times faster ``new`` is, by medians, and how far below that its 95% interval ends.
         self.gain = self.old.seconds / self.new.seconds
         margin = student * error + abs(math.log(self.drift))
+        if Phase.GEN not in pooled and (step := new.repeats[0]).part < 1:
+            margin += _GENERATION_ERROR * step.phases[Phase.GEN].seconds / step.seconds
         self.spread = self.gain * max(LEAST_SPREAD, 1 - math.exp(-margin))
 
     @property

@@ -49,3 +49,17 @@ def test_it_is_extended_and_its_database_becomes_numeric_with_the_users_notes(so
     limited = [trial for trial in trials if LIMIT in trial.params]
     assert {type(trial.distributions[LIMIT]) for trial in limited} == {IntDistribution}
     assert all(trial.params[LIMIT] == study.trials[trial.number].knobs[LIMIT] for trial in limited)
+
+
+@pytest.mark.slow
+def test_the_same_command_leaves_a_finished_one_finished(tmp_path):
+    folder = shutil.copytree(PUBLISHED / "ppo-1.5b", tmp_path / "copy")
+    old = load_study(folder)
+    space = stored_space(old)
+    pool = SimulatedPool(space)
+    new = old.model_copy(update={"trials": [], "result": None})
+    with open_folder(folder, new, space, pool.clock) as opened:
+        Search(opened, TrialRunner(pool, folder, Rehearsal(random_weights=True), pool.clock), Goal()).run()
+    study = load_study(folder)
+    assert not pool.requests
+    assert (study.trials, study.result.knobs) == (old.trials, old.result.knobs)
