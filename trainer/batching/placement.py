@@ -23,15 +23,14 @@ def place(
     pieces = min(n, math.ceil(2 * ranks / balance_window) if ranks > 1 else 1) if together else n
     prompt_of, response_of = np.divmod(np.arange(len(response_lengths)), n)
     piece_of = prompt_of * pieces + response_of * pieces // n
-    tokens = (np.bincount(piece_of, response_lengths) + np.repeat(prompt_lengths, pieces)).tolist()
+    tokens = np.bincount(piece_of, response_lengths).astype(np.int64) + np.repeat(prompt_lengths, pieces)
+    largest_first = np.lexsort((-tokens, np.arange(len(tokens)) // (balance_window * pieces)))
 
-    owners = np.empty(len(tokens), dtype=np.int64)
-    loads = [(0.0, rank) for rank in range(ranks)]
-    for start in range(0, len(tokens), balance_window * pieces):
-        members = range(start, min(len(tokens), start + balance_window * pieces))
-        for piece in sorted(members, key=lambda piece: -tokens[piece]):
-            load, owners[piece] = loads[0]
-            heapq.heapreplace(loads, (load + tokens[piece], loads[0][1]))
+    # A rank is one number in the heap, ``load * ranks + rank``, which is quicker to compare than a pair.
+    heap = list(range(ranks))
+    taken = [heapq.heapreplace(heap, heap[0] + size * ranks) for size in tokens[largest_first].tolist()]
+    owners = np.empty_like(tokens)
+    owners[largest_first] = np.array(taken) % ranks
     return owners[piece_of]
 
 
