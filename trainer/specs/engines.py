@@ -47,6 +47,8 @@ class EngineSpec:
     #: Those of its keys that verl does not pass on to it, and what else an export should say.
     ignored_in_verl: tuple[str, ...] = ()
     verl_note: str | None = None
+    #: The sampling switches that verl does not pass on to it, so that a job with one cannot be exported.
+    lacking_in_verl: tuple[str, ...] = ()
     #: Whether in verl it refuses to start unless its cache holds ``max_model_len`` tokens.
     verl_needs_model_length: bool = False
 
@@ -115,6 +117,7 @@ ENGINES = {
         copies_of_a_tensor=2,
         cache_tokens_argument="max_total_tokens",
         ignored_in_verl=("max_num_batched_tokens", "enable_prefix_caching"),
+        lacking_in_verl=("ignore_eos",),
         verl_note="verl takes gpu_memory_utilization as a fraction of the memory that is free when SGLang "
         "starts, so its cache is smaller there than it was here.",
         too_small_messages=(

@@ -141,10 +141,14 @@ def test_an_older_rule_of_rejection_becomes_the_one_that_keeps_the_same_tokens()
         f"{CORRECTION}.rollout_token_veto_threshold=0.001",
         f"{ACTOR}.policy_loss.loss_mode=gspo {CORRECTION}.bypass_mode=true",
         "algorithm.adv_estimator=remax algorithm.filter_groups.enable=true",
+        "trainer.mixed_precision=fp32",
+        "critic.model.lora_rank=8",
+        f"{ROLLOUT}.ignore_eos=true rollout.name=sglang",
+        f"{ACTOR}.ppo_mini_batch_size=12",
     ],
 )
 def test_what_verl_cannot_train_is_refused_by_name(arguments):
-    config = own_job(*arguments.split()).config
+    config = own_job(*arguments.split(), gpus=8).config
     with pytest.raises(InputError) as caught:
         verl_overrides(config, [])
     assert arguments.split()[0] in str(caught.value)
@@ -155,6 +159,11 @@ def test_changed_only_warns_where_the_micro_batch_changes_verls_gradient():
         [f"{ACTOR}.policy_loss.loss_mode=geo_mean"], {f"{ACTOR}.ppo_max_token_len_per_gpu": 8192}
     )
     assert "loss_mode=geo_mean per micro-batch" in notes
+
+
+def test_changed_only_warns_of_a_mini_batch_that_verl_cannot_split():
+    _, notes = appended([f"{ACTOR}.ppo_mini_batch_size=12"], {f"{ROLLOUT}.max_num_seqs": 512})
+    assert "cannot split 12 sequences evenly over 8 ranks" in notes
 
 
 def test_the_critics_micro_batch_size_becomes_a_token_limit():
@@ -200,7 +209,6 @@ def test_micro_batch_sizes_divide_a_ranks_batch(arguments, sizes):
 @pytest.mark.parametrize(
     ("argument", "words"),
     [
-        ("actor.ppo_mini_batch_size=12", f"refuse {ACTOR}.ppo_mini_batch_size=12"),
         ("data.train_files=shards/*.parquet", "list them in data.train_files"),
         ("data.val_files=val.jsonl.gz", "list them in data.val_files"),
     ],
@@ -346,7 +354,6 @@ def test_lora_and_sglang_s_arguments_reach_verl():
         f"{MODEL}.lora_rank": 32,
         f"{MODEL}.lora_alpha": 64,
         f"{MODEL}.target_modules": ["q_proj", "v_proj"],
-        "critic.model.lora_rank": 8,
         f"{ROLLOUT}.name": "sglang",
         f"{ROLLOUT}.engine_kwargs.sglang.attention_backend": "triton",
     }

@@ -6,10 +6,10 @@ from typing import Any
 
 from trainer.config.algorithm import CUSTOM_ESTIMATOR, CUSTOM_LOSS, FILTER, LOSS_MODE
 from trainer.config.correction import CORRECTION, REJECTION_RULES
-from trainer.config.keys import ACTOR, MODEL
+from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.reward_managers import MANAGER, MANAGER_SETTINGS
 from trainer.config.reward_rules import length_penalty, manager_spec
-from trainer.config.roles import estimator_spec, loss_spec, reward_keys
+from trainer.config.roles import engine_spec, estimator_spec, loss_spec, reward_keys, roles
 from trainer.config.schema import Config
 
 Change = tuple[str, dict[str, Any]]  # a fact about verl, and the values that it calls for
@@ -37,6 +37,15 @@ def beyond_verl(config: Config) -> Iterator[str]:
         yield f"{LOSS_MODE}={loss}: under {CORRECTION}.bypass_mode, verl has only PPO's loss and REINFORCE."
     if config.algorithm.filter_groups.enable and (setting := _needs_older_trainer(config)):
         yield f"{FILTER}.enable=true with {setting}: neither of verl's two trainers has both."
+    if config.trainer.mixed_precision == "fp32":
+        yield "trainer.mixed_precision=fp32: verl's attention kernels compute only in half precision."
+    if (critic := roles(config).get("critic")) and critic.model.uses_lora:
+        key = f"critic.model.{'lora_adapter_path' if critic.model.lora_adapter_path else 'lora_rank'}"
+        yield f"{key}={config.value(key)}: verl adds an adapter only to a model with a language head."
+    engine = engine_spec(config)
+    for key in (f"{ROLLOUT}.{name}" for name in engine.lacking_in_verl):
+        if config.value(key):
+            yield f"{key}=true: verl does not pass it to {engine.title}."
 
 
 def switches(config: Config) -> Iterator[Change]:

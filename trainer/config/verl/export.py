@@ -118,13 +118,18 @@ def changed_overrides(
     if not stated:
         return [], notes
     needed = list(memory_switches(tuned, kept))
-    notes += [*describe_changes(needed), *_risks(tuned), *_assumed(tuned, stated)]
+    notes += [
+        *describe_changes(needed),
+        *_risks(tuned),
+        *_uneven_mini_batches(tuned),
+        *_assumed(tuned, stated),
+    ]
     return [*_overrides(tuned, stated), *(each for _, values in needed for each in _spelt(values))], notes
 
 
 def refuse_beyond_verl(config: Config) -> None:
     """Raise an ``InputError`` that names each setting with which verl could not train the same thing."""
-    _refuse(list(beyond_verl(config)))
+    _refuse([*beyond_verl(config), *_uneven_mini_batches(config)])
 
 
 def describe_changes(changes: Iterable[Change]) -> list[str]:
@@ -197,12 +202,16 @@ def _risks(config: Config) -> Iterator[str]:
             f"With {MODEL}.use_fused_kernels=False, verl builds the logits of a whole micro-batch at once. "
             "This trainer never does, so verl needs much more memory than was measured."
         )
+
+
+def _uneven_mini_batches(config: Config) -> Iterator[str]:
+    """verl gives every rank the same number of a mini-batch's sequences."""
     for phase in (Phase.UPDATE_ACTOR, Phase.UPDATE_CRITIC):
         if (role := roles(config).get(PHASE_ROLE[phase])) and role.learner:
             prompts, ranks = role.learner.ppo_mini_batch_size, data_parallel_size(config, phase)
             if (sequences := prompts * config.actor_rollout_ref.rollout.n) % ranks:
                 key = f"{ROLE_SECTIONS[role.name][0]}.ppo_mini_batch_size"
-                yield f"verl will refuse {key}={prompts}: {ranks} ranks do not divide {sequences} sequences."
+                yield f"{key}={prompts}: verl cannot split {sequences} sequences evenly over {ranks} ranks."
 
 
 def _data_notes(config: Config) -> Iterator[str]:
