@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+from trainer.config.keys import MODEL
 from trainer.config.load import dump_config, load_job
 from trainer.config.roles import roles
 from trainer.config.schema import Config
@@ -10,6 +11,7 @@ from trainer.config.secrets import MASK, secret_values, with_secrets_of
 from trainer.config.verl.differences import for_models
 from trainer.config.verl.export import changed_overrides, describe_changes, refuse_beyond_verl, verl_overrides
 from trainer.errors import InputError
+from trainer.pretrained.adapter import adapter_of
 from trainer.pretrained.model_config import load_shape
 from trainer.specs.families import Shape
 from trainer.specs.formats import restored_shape
@@ -60,6 +62,11 @@ def _suited_to_verl(study: StudyRecord, config: Config) -> tuple[Config, list[st
     config, undone = undo_coupled(study.job, config, job_fits=job_fits)
     shapes, hardware = _shapes(study), study.hardware
     config, changes = for_models(config, shapes)
+    model = config.actor_rollout_ref.model
+    if (adapter := adapter_of(model, shapes["actor"])) and adapter.rank != model.lora_rank:
+        rank = {f"{MODEL}.lora_rank": adapter.rank}  # at 0, verl would train all of the base model instead
+        config = config.with_values(rank)
+        changes.append(("verl needs to be told the rank of the adapter at lora_adapter_path", rank))
     lowered: list[str] = []
     if hardware.device == "cuda" and hardware.card_gib and hardware.usable_gib:
         config, lowered = lower_to_fit(

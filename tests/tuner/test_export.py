@@ -1,3 +1,4 @@
+import json
 import shlex
 from pathlib import Path
 
@@ -118,3 +119,13 @@ def test_a_study_on_small_gpus_is_changed_to_fit_in_verl():
     assert any(
         note.startswith("Changed to fit") and "offload_policy from False to True" in note for note in notes
     )
+
+
+def test_a_saved_adapter_is_exported_with_its_rank(tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 24, "target_modules": ["q_proj"]}))
+    (tmp_path / "adapter_model.safetensors").touch()
+    study = report_studies.finished()
+    study.job = study.job.with_values({f"{MODEL}.lora_adapter_path": str(tmp_path)})
+    save_study(tmp_path, study)
+    theirs = composed(unquoted(export_verl(tmp_path)[0]))
+    assert (theirs(f"{MODEL}.lora_adapter_path"), theirs(f"{MODEL}.lora_rank")) == (str(tmp_path), 24)
