@@ -49,6 +49,8 @@ class EngineSpec:
     verl_note: str | None = None
     #: The sampling switches that verl does not pass on to it, so that a job with one cannot be exported.
     lacking_in_verl: tuple[str, ...] = ()
+    #: The largest LoRA rank that it can serve in verl as an adapter, and still sleep without its weights.
+    verl_adapter_rank: int = 0
     #: Whether in verl it refuses to start unless its cache holds ``max_model_len`` tokens.
     verl_needs_model_length: bool = False
 
@@ -93,6 +95,7 @@ ENGINES = {
         profiles_memory=True,
         kept_logit_bytes=4,  # a table that counts each sequence's tokens
         cache_bytes_argument="kv_cache_memory_bytes",
+        verl_adapter_rank=512,
         verl_needs_model_length=True,
         too_small_messages=(
             "no available memory for the cache blocks",

@@ -359,3 +359,11 @@ def test_lora_and_sglang_s_arguments_reach_verl():
     }
     theirs, _ = exported(KL, *(f"{key}={json.dumps(value)}" for key, value in values.items()))
     assert {key: theirs(key) for key in values} == values
+
+
+@pytest.mark.parametrize(
+    ("engine", "rank", "merged"), [("vllm", 512, False), ("vllm", 1024, True), ("sglang", 8, True)]
+)
+def test_an_adapter_that_verl_s_engine_cannot_serve_is_merged(engine, rank, merged):
+    theirs, _ = exported(f"rollout.name={engine}", f"{MODEL}.lora_rank={rank}")
+    assert theirs(f"{MODEL}.lora.merge") == merged

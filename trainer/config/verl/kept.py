@@ -69,7 +69,11 @@ def memory_switches(config: Config, kept: Mapping[str, Any]) -> Iterator[Change]
             "Without fused kernels, verl's logged entropy takes copies of the logits",
             {entropy: False},
         )
-    if engine_spec(config).verl_needs_model_length and _MODEL_LENGTH not in kept:
+    engine, rank = engine_spec(config), config.actor_rollout_ref.model.lora_rank
+    if rank > engine.verl_adapter_rank:
+        fact = f"In verl, {engine.title} cannot both serve this adapter and sleep without its weights"
+        yield fact, {f"{MODEL}.lora.merge": True}
+    if engine.verl_needs_model_length and _MODEL_LENGTH not in kept:
         fact = "verl would size the engine for the model's whole context, which the cache may not hold"
         yield fact, {_MODEL_LENGTH: config.max_sequence_length}
 
