@@ -65,6 +65,17 @@ def test_unfused_passes_hold_the_logits_of_the_whole_micro_batch():
     assert head() == head(f"{ACTOR}.ppo_max_token_len_per_gpu={2 * TOKENS}")
 
 
+@pytest.mark.parametrize(("offloaded", "while_generating"), [(False, 1), (True, 0)])
+def test_verl_stores_frozen_weights_in_fp32(offloaded, while_generating):
+    config = job(f"{MODEL}.lora_rank=1", f"actor.fsdp_config.param_offload={offloaded}")
+    shapes = checked_shapes(config)
+    phases, shard = VerlMemoryModel(shapes, 79).phases(config), 4 * shapes["actor"].parameters() / 8 / GIB
+    weights = [phases[name].parts["weights"] for name in ("update_actor", "ref", "gen")]
+    critic = VerlMemoryModel(shapes, 79).phase(job("actor.fsdp_config.param_offload=true"), "gen")
+    expected = [critic.parts["weights"] + shard * held for held in (1, 1, while_generating)]
+    assert weights == pytest.approx(expected, rel=0.001)
+
+
 def test_no_knob_that_verl_ignores_changes_its_estimate():
     config = job()
     expected = needs(config)

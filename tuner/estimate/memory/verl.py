@@ -64,6 +64,7 @@ class VerlMemoryModel(MemoryModel):
     def _with_allowances(self, config: Config, phase: str, ours: PhaseMemory) -> PhaseMemory:
         parts = dict(ours.parts)
         parts["engine"] += SERVER * (1 + config.reward.reward_model.enable) / GIB
+        parts["weights"] += self._frozen_in_fp32(config, phase) / GIB
         resting = {name: parts[name] for name in _RESTING}
         role = roles(config).get(PHASE_ROLE[phase]) if phase in BATCHING_KEYS else None
         if phase == Phase.UPDATE_WEIGHTS:
@@ -85,6 +86,15 @@ class VerlMemoryModel(MemoryModel):
                 PhaseMemory(resting | {"gradients": layout.optimizer_bytes / GIB}, "the optimizer step")
             )
         return max(peaks, key=lambda peak: peak.need_gib)
+
+    def _frozen_in_fp32(self, config: Config, phase: str) -> float:
+        """What it adds that verl stores the frozen weights under LoRA in fp32, as it does trained ones."""
+        built = roles(config)
+        actor, running = Layout.of(config, built["actor"], self.shapes["actor"]), PHASE_ROLE.get(phase)
+        in_use = running in built and built[running].held_by == "actor"
+        if actor.fsdp.offload_policy or (actor.offloads_weights and not in_use):
+            return 0.0
+        return (FP32 - actor.stored_width) * actor.parameters / actor.shards
 
     def _weight_sync(self, config: Config) -> float:
         """A bucket, and the largest tensor in fp32: gathered, in the gather's buffer, and the one before."""
