@@ -367,3 +367,15 @@ def test_lora_and_sglang_s_arguments_reach_verl():
 def test_an_adapter_that_verl_s_engine_cannot_serve_is_merged(engine, rank, merged):
     theirs, _ = exported(f"rollout.name={engine}", f"{MODEL}.lora_rank={rank}")
     assert theirs(f"{MODEL}.lora.merge") == merged
+
+
+@pytest.mark.parametrize(("gpus", "engine_gpus"), [(1, 1), (8, 2)])
+def test_verl_trains_on_the_reward_model_and_can_start_its_engine(gpus, engine_gpus):
+    arguments = (
+        "reward_model.enable=true",
+        "reward_model.model.path=a/b",
+        "custom_reward_function.path=f.py",
+    )
+    theirs, notes = exported(*arguments, gpus=gpus)
+    assert theirs("reward.custom_reward_function.path") is None and "function.path=null" in notes
+    assert theirs("reward.reward_model.rollout.tensor_model_parallel_size") == engine_gpus

@@ -66,6 +66,9 @@ def algorithm_changes(config: Config) -> Iterator[Change]:
         )
     if config.reward.reward_manager.name in ("prime", "batch"):
         yield "verl no longer has this reward manager, and stops when a call fails", {MANAGER: "naive"}
+    if config.reward.reward_model.enable:
+        fact = "verl would train on the reward function in place of the reward model"
+        yield fact, {"reward.custom_reward_function.path": None}
     if "sum_pi_squared" in estimator_spec(config).needs:
         yield "verl's fused kernels cannot serve this estimator", {f"{MODEL}.use_fused_kernels": False}
     if groups.metric in ("seq_reward", "seq_final_reward"):

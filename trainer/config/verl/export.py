@@ -72,8 +72,9 @@ def verl_overrides(
     have no effect here. Raises ``InputError`` for a job that verl cannot train.
     """
     refuse_beyond_verl(config)
+    given = _set_keys(config)
     config, changes = as_in_verl(config)
-    keys = {key for key in FIELDS if config.value(key) != DEFAULTS[key]} | {*_OTHER_DEFAULTS, *searched}
+    keys = {*_set_keys(config), *_OTHER_DEFAULTS, *searched}
     keys |= {key for role in _MODEL_KEYS for key in _batching_keys(config, role)}
     if keys & _MANAGER_KEYS:
         keys |= _MANAGER_KEYS
@@ -81,13 +82,16 @@ def verl_overrides(
         keys.add("global_profiler.tool")
     stated = _with_followers(config, keys - {"trainer.device"})
     overrides = _overrides(config, stated)
-    notes = [*_changed(changes, stated), *_left_out(config, stated), *_risks(config), *_data_notes(config)]
+    notes = [
+        *_changed(changes, [*stated, *given]),
+        *_left_out(config, stated),
+        *_risks(config),
+        *_data_notes(config),
+    ]
     needed = [*switches(config), *memory_switches(config, kept)]
     overruled = {key for _, values in needed for key in values}
     others, unusable = usable_keys({key: value for key, value in kept.items() if key not in overruled})
-    if config.reward.reward_model.enable and f"{SCORER}.rollout.name" not in others:
-        fact = f"verl serves the reward model from an engine, whose settings are under {SCORER}.rollout"
-        needed.append((fact, {f"{SCORER}.rollout.name": DEFAULT_ENGINE}))
+    needed += _reward_server(config, others)
     others |= {key: value for _, values in needed for key, value in values.items()}
     overrides = [override for override in overrides if override.partition("=")[0] not in others]
     return [*overrides, *_spelt(others)], [*notes, *unusable, *describe_changes(needed)]
@@ -145,6 +149,23 @@ def _refuse(reasons: list[str]) -> None:
     if reasons:
         listed = "".join(f"\n  - {reason}" for reason in reasons)
         raise InputError(f"verl 0.9.1 cannot train this job:{listed}")
+
+
+def _set_keys(config: Config) -> set[str]:
+    return {key for key in FIELDS if config.value(key) != DEFAULTS[key]}
+
+
+def _reward_server(config: Config, kept: Collection[str]) -> Iterator[Change]:
+    """The settings without which the reward model's engine cannot start. The user's own win."""
+    values: dict[str, Any] = {f"{SCORER}.rollout.name": DEFAULT_ENGINE}
+    if config.trainer.n_gpus_per_node % 2:  # verl's default is 2
+        values[f"{SCORER}.rollout.tensor_model_parallel_size"] = 1
+    values = {key: value for key, value in values.items() if key not in kept}
+    if config.reward.reward_model.enable and values:
+        yield (
+            f"verl serves the reward model from an engine, whose settings are under {SCORER}.rollout",
+            values,
+        )
 
 
 def _batching_keys(config: Config, role: RoleName) -> set[str]:
