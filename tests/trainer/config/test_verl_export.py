@@ -342,6 +342,15 @@ def test_a_kept_key_that_verl_dropped_or_that_would_not_fit_is_named():
     )
 
 
+def test_a_kept_key_that_would_stop_verl_or_change_its_training_is_left_out():
+    theirs, notes, _ = exported_with_kept_keys(
+        "rollout.mode=sync", "trainer.use_v1=false", "algorithm.filter_groups.enable=true", "rollout.n=4"
+    )
+    assert (theirs(f"{ROLLOUT}.mode"), theirs("trainer.use_v1")) == ("async", True)
+    assert f"{ROLLOUT}.mode" in notes and "trainer.use_v1" in notes
+    assert not exported_with_kept_keys("trainer.use_v1=false")[0]("trainer.use_v1")
+
+
 @pytest.mark.parametrize(("ours", "name", "length"), [("hf", "vllm", 1024), ("sglang", "sglang", None)])
 def test_each_engine_has_its_name_in_verl(ours, name, length):
     theirs, notes = exported(f"rollout.name={ours}", "rollout.max_num_batched_tokens=4096")

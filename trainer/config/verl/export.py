@@ -90,7 +90,9 @@ def verl_overrides(
     ]
     needed = [*switches(config), *memory_switches(config, kept)]
     overruled = {key for _, values in needed for key in values}
-    others, unusable = usable_keys({key: value for key, value in kept.items() if key not in overruled})
+    others, unusable = usable_keys(
+        config, {key: value for key, value in kept.items() if key not in overruled}
+    )
     needed += _reward_server(config, others)
     others |= {key: value for _, values in needed for key, value in values.items()}
     overrides = [override for override in overrides if override.partition("=")[0] not in others]

@@ -47,11 +47,11 @@ def keys_to_keep(job: Job) -> dict[str, Any]:
     return kept
 
 
-def usable_keys(kept: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def usable_keys(config: Config, kept: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Those of the kept keys that verl can be given, and notes on the rest."""
     usable, left_out = {}, dict[str, list[str]]()
     for key, value in kept.items():
-        if reason := _why_unusable(key, value):
+        if reason := _why_unusable(config, key, value):
             left_out.setdefault(reason, []).append(key)
         else:
             usable[key] = value
@@ -78,9 +78,13 @@ def memory_switches(config: Config, kept: Mapping[str, Any]) -> Iterator[Change]
         yield fact, {_MODEL_LENGTH: config.max_sequence_length}
 
 
-def _why_unusable(key: str, value: Any) -> str | None:
+def _why_unusable(config: Config, key: str, value: Any) -> str | None:
     if value == MASK:
         return "a study stores no secrets, so add these yourself"
+    if (key, value) == (f"{ROLLOUT}.mode", "sync"):
+        return "verl 0.9.1 refuses this value"
+    if key == "trainer.use_v1" and config.algorithm.filter_groups.enable:
+        return "verl's older trainer has no dynamic sampling"
     known = verl_defaults()
     is_open = _OPEN_SECTIONS & {*key.split(".")[:-1]} or any(known.get(above) == {} for above in lineage(key))
     return None if key in known or is_open else "the config of verl 0.9.1 does not list these keys"
