@@ -209,11 +209,14 @@ def test_micro_batch_sizes_divide_a_ranks_batch(arguments, sizes):
 @pytest.mark.parametrize(
     ("argument", "words"),
     [
-        ("data.train_files=shards/*.parquet", "list them in data.train_files"),
+        ("data.train_files=shards", "list them in data.train_files"),
         ("data.val_files=val.jsonl.gz", "list them in data.val_files"),
+        ("data.truncation=right", "cuts overlong prompts on the left"),
+        ("trainer.total_training_steps=500", "stops after trainer.total_epochs=30"),
+        (f"{MODEL}.override_config.rope_theta=1000000", "depends on rope_theta"),
     ],
 )
-def test_what_verl_would_refuse_is_named(argument, words):
+def test_what_depends_on_the_users_files_gets_a_note(argument, words):
     assert words in "".join(verl_overrides(own_job(argument, gpus=8).config, [])[1])
     assert words not in "".join(verl_overrides(own_job(gpus=8).config, [])[1])
 

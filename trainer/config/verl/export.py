@@ -86,7 +86,7 @@ def verl_overrides(
         *_changed(changes, [*stated, *given]),
         *_left_out(config, stated),
         *_risks(config),
-        *_data_notes(config),
+        *_job_notes(config),
     ]
     needed = [*switches(config), *memory_switches(config, kept)]
     overruled = {key for _, values in needed for key in values}
@@ -237,15 +237,28 @@ def _uneven_mini_batches(config: Config) -> Iterator[str]:
                 yield f"{key}={prompts}: verl cannot split {sequences} sequences evenly over {ranks} ranks."
 
 
-def _data_notes(config: Config) -> Iterator[str]:
-    data = config.data
+def _job_notes(config: Config) -> Iterator[str]:
+    """What only the user can settle, because it depends on the data or the model's files."""
+    data, trainer = config.data, config.trainer
     if not data.train_files:
         yield "verl lacks the built-in arithmetic task: add data.train_files and data.val_files."
     elif not data.val_files:
         yield "verl always loads a validation set: add data.val_files."
     for key in ("data.train_files", "data.val_files"):
-        if not all(re.fullmatch(r"[^*?]*\.(parquet|jsonl?)", name) for name in config.value(key)):
-            yield f"verl reads only .parquet, .json and .jsonl files, each by its name: list them in {key}."
+        if not all(name.endswith((".parquet", ".json", ".jsonl")) for name in config.value(key)):
+            yield f"verl reads only names that end in .parquet, .json or .jsonl: list them in {key}."
+    if data.truncation in ("right", "middle") and not data.filter_overlong_prompts:
+        yield f"verl ignores data.truncation={data.truncation}, and cuts overlong prompts on the left."
+    if (trainer.total_training_steps or 0) > trainer.total_epochs:
+        yield (
+            f"verl stops after trainer.total_epochs={trainer.total_epochs}, even before step "
+            f"{trainer.total_training_steps}. Raise that key if your data has too few batches."
+        )
+    if fields := config.actor_rollout_ref.model.override_config:
+        yield (
+            f"verl's engine reads the model's config.json without {MODEL}.override_config. If generation "
+            f"depends on {', '.join(fields)}, set that in the file."
+        )
 
 
 def _overrides(config: Config, keys: Iterable[str]) -> list[str]:
