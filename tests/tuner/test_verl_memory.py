@@ -12,7 +12,7 @@ from trainer.config.verl.differences import for_models, in_verl, why_left_out, w
 from trainer.pretrained.checks import checked_shapes
 from trainer.units import GIB
 from tuner.cli.search import _space
-from tuner.coupling import space_for_verl
+from tuner.coupling import lower_to_fit, space_for_verl
 from tuner.estimate.memory.model import MemoryModel
 from tuner.estimate.memory.verl import VerlMemoryModel
 from tuner.export import export_verl
@@ -74,6 +74,13 @@ def test_verl_stores_frozen_weights_in_fp32(offloaded, while_generating):
     critic = VerlMemoryModel(shapes, 79).phase(job("actor.fsdp_config.param_offload=true"), "gen")
     expected = [critic.parts["weights"] + shard * held for held in (1, 1, while_generating)]
     assert weights == pytest.approx(expected, rel=0.001)
+
+
+def test_sglang_gets_enough_of_the_free_memory_to_start_in_verl():
+    config = job("rollout.name=sglang", "rollout.gpu_memory_utilization=0.2")
+    ours, theirs = (kind(checked_shapes(config), 79) for kind in (MemoryModel, VerlMemoryModel))
+    assert not ours.engine_problem(config) and theirs.engine_problem(config)
+    assert not theirs.engine_problem(lower_to_fit(config, theirs, 77)[0])
 
 
 def test_no_knob_that_verl_ignores_changes_its_estimate():

@@ -44,9 +44,10 @@ class EngineSpec:
 
     #: The engine that an export to verl names in its place, if verl lacks it.
     verl_substitute: str | None = None
-    #: Those of its keys that verl does not pass on to it, and what else an export should say.
+    #: Those of its keys that verl does not pass on to it.
     ignored_in_verl: tuple[str, ...] = ()
-    verl_note: str | None = None
+    #: Whether verl gives it ``gpu_memory_utilization`` of the free memory, and not of the whole GPU.
+    verl_counts_free_memory: bool = False
     #: The sampling switches that verl does not pass on to it, so that a job with one cannot be exported.
     lacking_in_verl: tuple[str, ...] = ()
     #: The largest LoRA rank that it can serve in verl as an adapter, and still sleep without its weights.
@@ -121,8 +122,7 @@ ENGINES = {
         cache_tokens_argument="max_total_tokens",
         ignored_in_verl=("max_num_batched_tokens", "enable_prefix_caching"),
         lacking_in_verl=("ignore_eos",),
-        verl_note="verl takes gpu_memory_utilization as a fraction of the memory that is free when SGLang "
-        "starts, so its cache is smaller there than it was here.",
+        verl_counts_free_memory=True,
         too_small_messages=(
             "leave no gpu memory for the kv cache",
             "please try to increase --mem-fraction-static",

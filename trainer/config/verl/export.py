@@ -218,8 +218,11 @@ def _assumed(config: Config, stated: Collection[str]) -> Iterator[str]:
 
 def _risks(config: Config) -> Iterator[str]:
     yield from algorithm_risks(config)
-    if note := engine_spec(config).verl_note:
-        yield note
+    if (engine := engine_spec(config)).verl_counts_free_memory:
+        yield (
+            f"verl takes gpu_memory_utilization as a fraction of the memory that is free when {engine.title} "
+            "starts, so its cache is smaller there than it was here."
+        )
     if not config.actor_rollout_ref.model.use_fused_kernels:
         yield (
             f"With {MODEL}.use_fused_kernels=False, verl builds the logits of a whole micro-batch at once. "

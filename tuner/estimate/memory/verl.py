@@ -8,7 +8,7 @@ wherever in the phase they arise, which errs on the safe side.
 import math
 
 from trainer.config.keys import ACTOR, REF
-from trainer.config.roles import roles
+from trainer.config.roles import engine_spec, roles
 from trainer.config.schema import Config
 from trainer.config.verl.differences import as_in_verl, without_fast_paths
 from trainer.rollout.settings import temperature_of
@@ -56,7 +56,11 @@ class VerlMemoryModel(MemoryModel):
         return super().host_gib(self._as_run(config))
 
     def engine_problem(self, config: Config) -> str | None:
-        return super().engine_problem(self._as_run(config))
+        free = self.gpu_gib
+        if engine_spec(config).verl_counts_free_memory:  # verl loads its models before it starts the engine
+            parts = self.phase(config, Phase.GEN).parts
+            free -= parts["weights"] + parts["runtime"] + CUDA_RUNTIME / GIB
+        return MemoryModel(self.shapes, free).engine_problem(self._as_run(config))
 
     def _as_run(self, config: Config) -> Config:
         return without_fast_paths(with_all_passes(config), self.shapes)[0]
