@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from trainer.pretrained.checks import checked_shapes
 from trainer.rollout.settings import require_engine
 from trainer.rollout.sglang_arguments import static_fraction
 from trainer.rollout.sglang_folder import EngineFolder
+from trainer.rollout.sglang_server import SglangServer
 from trainer.rollout.sglang_weights import load_all, receive_weights, send_weights
 from trainer.telemetry.events import failure_kind
 from trainer.units import GIB
@@ -58,6 +60,17 @@ def test_the_first_error_of_the_engine_s_processes_is_the_rank_s(tmp_path):
         with pytest.raises(type(error)), folder.recording_failure():
             raise error
     assert failure_kind(folder.failure()) == "oom" and "Tried: 2 GiB" in str(folder.failure())
+
+
+def test_a_scheduler_that_exits_while_waking_is_out_of_memory(tmp_path):
+    folder, kinds = EngineFolder(tmp_path), []
+    server = SglangServer(folder)
+    server._engine = Mock()
+    # What a rank would report if the memory saver ended the scheduler here, as it does without room.
+    server._engine.resume_memory_occupation = lambda tags: kinds.append(failure_kind(folder.failure()))
+    server.sleep()
+    server.load()
+    assert [*kinds, failure_kind(folder.failure())] == ["oom", "error"]
 
 
 def test_the_plan_gives_sglang_s_weights_and_cache_the_fraction_of_the_gpu():

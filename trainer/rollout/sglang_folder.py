@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from trainer.config.keys import ROLLOUT
 from trainer.errors import InputError, RunError
 
 
@@ -49,11 +50,24 @@ class EngineFolder:
                 (self.path / "failure").hardlink_to(draft)  # whole, and only if it is the first
             raise
 
+    @contextmanager
+    def waking(self) -> Iterator[None]:
+        """Mark the block in which a scheduler exits without an error if the GPU has no room for it."""
+        mark = self.path / "waking"
+        mark.touch()
+        yield
+        mark.unlink()
+
     def failure(self) -> InputError | RunError:
         """Why SGLang's processes have ended."""
         try:
             kind, _, message = (self.path / "failure").read_text().partition(": ")
         except FileNotFoundError:
+            if (self.path / "waking").exists():
+                return RunError(
+                    "SGLang ended while it was waking up, as it does when the GPU is out of memory: "
+                    f"{ROLLOUT}.gpu_memory_utilization leaves too little for the models."
+                )
             return RunError("One of SGLang's processes crashed or was killed, and left no error message.")
         if kind == InputError.__name__:
             return InputError(message)

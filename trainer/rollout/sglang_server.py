@@ -81,7 +81,8 @@ class SglangServer:
 
     def _wake(self, tag: str) -> None:
         if tag not in self._awake:
-            self._engine.resume_memory_occupation(tags=[tag])
+            with self._folder.waking():
+                self._engine.resume_memory_occupation(tags=[tag])
             self._awake.add(tag)
 
 
