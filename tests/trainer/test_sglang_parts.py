@@ -1,5 +1,6 @@
 """The parts of the SGLang adapter that need no SGLang. The engine contract runs the whole of it."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
 from unittest.mock import Mock
@@ -11,7 +12,7 @@ from tests.support.jobs import own_job, refusal
 from trainer.errors import InputError, RunError
 from trainer.pretrained.checks import checked_shapes
 from trainer.rollout.settings import require_engine
-from trainer.rollout.sglang_arguments import static_fraction
+from trainer.rollout.sglang_arguments import environment, static_fraction
 from trainer.rollout.sglang_folder import EngineFolder
 from trainer.rollout.sglang_server import SglangServer
 from trainer.rollout.sglang_weights import load_all, receive_weights, send_weights
@@ -51,6 +52,11 @@ def test_the_fraction_of_the_gpu_becomes_one_of_the_free_memory():
     with pytest.raises(RunError) as caught:
         static_fraction(0.9, 80 * GIB, 64 * GIB)
     assert failure_kind(caught.value) == "oom"
+
+
+def test_sglang_finds_the_programs_of_an_environment_that_is_not_activated(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert shutil.which("pytest", path=environment(EngineFolder(tmp_path), torch.device("cpu"), 1)["PATH"])
 
 
 def test_the_first_error_of_the_engine_s_processes_is_the_rank_s(tmp_path):

@@ -1,6 +1,7 @@
 """A job's settings in SGLang's words."""
 
 import os
+import sysconfig
 from typing import Any
 
 import torch
@@ -109,6 +110,8 @@ def environment(folder: EngineFolder, device: torch.device, ranks: int) -> dict[
         cores = ",".join(map(str, os.sched_getaffinity(0)))
         defaults |= {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * ranks)}
     fixed = {
+        # SGLang builds kernels with the ninja that it installs, also if the environment is not activated.
+        "PATH": os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")]),
         "CUDA_VISIBLE_DEVICES": _gpus_from(device, ranks),  # so that no stray context lands on another GPU
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder.path}/store",  # not a TCP store
         "SGLANG_HOST_IP": "127.0.0.1",
