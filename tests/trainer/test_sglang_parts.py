@@ -79,6 +79,13 @@ def test_a_scheduler_that_exits_while_waking_is_out_of_memory(tmp_path):
     assert [*kinds, failure_kind(folder.failure())] == ["oom", "error"]
 
 
+def test_the_server_waits_for_a_turn_of_the_scheduler_before_it_sleeps(tmp_path):
+    server = SglangServer(EngineFolder(tmp_path))
+    server._engine = Mock()
+    server.sleep()
+    assert [name for name, *_ in server._engine.mock_calls] == ["collective_rpc", "release_memory_occupation"]
+
+
 def test_the_plan_gives_sglang_s_weights_and_cache_the_fraction_of_the_gpu():
     def plan(*arguments):
         config = own_job("rollout.gpu_memory_utilization=0.6", *arguments, model="qwen2-7b", gpus=8).config

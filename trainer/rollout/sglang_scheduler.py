@@ -44,6 +44,13 @@ class ConnectedScheduler(schedulers.Scheduler):  # type: ignore[misc]
         """SGLang ignores a request's own seed outside its slow, deterministic mode."""
         torch.manual_seed(seed)
 
+    def finish_step(self) -> None:
+        """Do nothing, so that the caller's next request arrives in a later turn of the event loop.
+
+        The loop runs a step ahead. It is still busy for one turn after its last response, and SGLang fails
+        if it is asked to sleep then.
+        """
+
     def take_weights(self) -> None:
         try:
             self._take_weights()

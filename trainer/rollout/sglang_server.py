@@ -76,6 +76,7 @@ class SglangServer:
     def sleep(self) -> None:
         """Releasing the cache also empties it. On a CPU that is all that happens."""
         if self._awake:  # SGLang would take no tags for all of them
+            self._engine.collective_rpc("finish_step")
             self._engine.release_memory_occupation(tags=sorted(self._awake))
         self._awake.clear()
 
