@@ -110,6 +110,13 @@ def test_a_space_for_verl_keeps_the_knobs_that_verl_would_ignore(tmp_path):
     assert any(note.startswith(f"{share} keeps your value") for note in space.notes)
 
 
+@pytest.mark.parametrize("rank", [0, 32])
+def test_the_reference_model_s_knobs_are_not_searched_for_verl_under_lora(rank):
+    config = job(f"{MODEL}.lora_rank={rank}")
+    space = Space(load_definition("verl"), Ranges(config, checked_shapes(config)))
+    assert any(".ref." in key for key in space.values) == (rank == 0)
+
+
 @pytest.mark.parametrize(("model", "fused"), [("qwen3-30b-a3b", True), ("gemma-2-9b", False)])
 def test_verl_s_fused_kernels_are_off_for_a_model_that_caps_its_logits(model, fused):
     config = job(model=model)

@@ -179,6 +179,11 @@ def test_fixed_log_prob_batches_become_a_limit_beside_a_dynamic_update():
     assert "log_prob_use_dynamic_bsz=True" in notes
 
 
+def test_under_lora_the_reference_model_gets_only_the_size_that_verl_asks_for():
+    theirs, notes = exported("actor.ppo_micro_batch_size_per_gpu=2", KL, f"{MODEL}.lora_rank=8")
+    assert theirs(f"{REF}.log_prob_micro_batch_size_per_gpu") and "Left out, because under LoRA" in notes
+
+
 def test_a_log_prob_limit_becomes_a_size_beside_a_fixed_update():
     theirs, _ = exported("actor.ppo_micro_batch_size_per_gpu=2", KL)
     assert not theirs(f"{ROLLOUT}.log_prob_use_dynamic_bsz") and theirs(f"{REF}.log_prob_use_dynamic_bsz")

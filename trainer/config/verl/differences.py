@@ -63,6 +63,13 @@ def why_left_out(config: Config, key: str) -> str | None:
         return "verl's fused kernels have a chunk size of their own"
     if key.removeprefix(f"{ROLLOUT}.") in (engine := engine_spec(config)).ignored_in_verl:
         return f"verl does not pass them to {engine.title}"
+    # verl still checks that the reference model has a micro-batch size.
+    if (
+        config.actor_rollout_ref.model.uses_lora
+        and REF in lineage(key)
+        and key != BATCHING_KEYS[Phase.REF][2]
+    ):
+        return _REF_UNDER_LORA
     return _UNUSABLE.get(key)
 
 
