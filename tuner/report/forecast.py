@@ -107,7 +107,7 @@ class Forecast:
             more = new.need_gib - old[name].need_gib
             if usable and more > 0 and (known or old[name].need_gib) + more > usable:
                 return False
-        on_host = node_host_gib(self.study, max(phase.host_gib or 0.0 for phase in measured.values())) or 0.0
+        on_host = node_host_gib(self.study, measured.values()) or 0.0
         more, size = memory.host_gib(config) - memory.host_gib(self.config), self.study.target_host_gib
         return not (memory.engine_problem(config) or (size and more > 0 and on_host + more > size))
 

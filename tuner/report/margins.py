@@ -1,10 +1,12 @@
 """How much memory the best config leaves spare, on a GPU and on a whole node's host."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tuner.records import StudyRecord
+from tuner.records import StudyRecord, highest
 from tuner.report.comparison import Comparison
 from tuner.report.series import worst_case
+from tuner.trials.protocol import PhaseResult
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,10 @@ def host_scale(study: StudyRecord) -> int:
     return study.job.trainer.n_gpus_per_node if study.method.emulated else 1
 
 
-def node_host_gib(study: StudyRecord, measured_gib: float | None) -> float | None:
-    """The host memory of all of a node's ranks."""
-    return None if measured_gib is None else measured_gib * host_scale(study)
+def node_host_gib(study: StudyRecord, phases: Iterable[PhaseResult | None]) -> float | None:
+    """The most host memory of a whole node in these phases. An older study has only the ranks that ran."""
+    scale = host_scale(study)
+    return highest(p.node_host_gib or (p.host_gib and p.host_gib * scale) for p in phases if p)
 
 
 def margins(study: StudyRecord, comparison: Comparison) -> list[Margin]:
@@ -41,12 +44,11 @@ def margins(study: StudyRecord, comparison: Comparison) -> list[Margin]:
     on_gpu = [phase.need_gib for phase in phases] + [
         study.result.worst_case_need_gib if study.result else None
     ]
-    on_host = [phase.host_gib for phase in phases]
     found = []
     if hardware.card_gib and any(on_gpu):
         place = "GPU" if hardware.device == "cuda" else "rank"
         found.append(Margin(place, max(filter(None, on_gpu)), hardware.card_gib))
     stated = study.result.host_need_gib if study.result else None
-    if need := stated or node_host_gib(study, max(filter(None, on_host), default=None)):
+    if need := highest([stated, node_host_gib(study, phases)]):
         found.append(Margin("host", need, study.target_host_gib, host_scale(study)))
     return found

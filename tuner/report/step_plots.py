@@ -79,9 +79,9 @@ def memory_by_phase(study: StudyRecord, rows: list[PhaseRow]) -> Spec:
 
 def host_by_phase(study: StudyRecord, rows: list[PhaseRow]) -> Spec:
     """Plot the host memory of a whole node in each phase, with the node's size if that is known."""
-    before = [node_host_gib(study, row.before.host_gib) if row.before else None for row in rows]
-    after = [node_host_gib(study, row.after.host_gib) if row.after else None for row in rows]
-    worst = [node_host_gib(study, row.worst.host_gib) if row.worst else None for row in rows]
+    before = [node_host_gib(study, [row.before]) for row in rows]
+    after = [node_host_gib(study, [row.after]) for row in rows]
+    worst = [node_host_gib(study, [row.worst]) for row in rows]
     size = study.target_host_gib
     top = max(gib or 0.0 for gib in [*before, *after, *worst, size])
     return figure(

@@ -16,6 +16,7 @@ from tuner.report.failures import explain
 from tuner.report.page import render
 from tuner.report.reasons import reason
 from tuner.report.time_saved import time_saved
+from tuner.trials.protocol import PhaseResult
 
 PUBLISHED = Path(__file__).parents[3] / "reports/published"
 MEASURED = Path(__file__).parent / "measured"
@@ -230,3 +231,17 @@ def test_each_phase_is_explained_in_the_first_part_of_the_page_that_names_it(nam
     assert naming["gen"] and naming["adv"]
     for phase, found in naming.items():
         assert not found or f"<dt>{phase}</dt>" in found[0], phase
+
+
+def test_the_host_plot_and_the_first_screen_agree_on_what_saving_a_model_takes():
+    study = made.finished()
+    saving = PhaseResult(seconds=1, host_gib=40, node_host_gib=40 + 7 * 14)  # rank 0 collects the model
+    study.checks[0].phases["save_checkpoint"], study.result.host_need_gib = saving, saving.node_host_gib
+
+    def highest():
+        lines = {line["name"]: line["y"] for line in figures(render(study))["host"]["data"]}
+        return max(lines["Tuned"] + lines["Worst case"]), fit(study).margins[1].need_gib
+
+    assert highest() == (138, 138)
+    study.result.best.phases["gen"].node_host_gib = 150
+    assert highest() == (150, 150)
