@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.rehearsal import Lengths
+from trainer.config.reward_rules import manager_spec
 from trainer.config.roles import phases, roles
 from trainer.config.rules import ROLE_SECTIONS
 from trainer.specs.engines import DEFAULT_ENGINE, ENGINES, FALLBACK_ENGINE
@@ -81,12 +82,8 @@ def unsearched_knob(forecast: Forecast) -> Iterator[NextStep]:
 
 def fast_paths(forecast: Forecast) -> Iterator[NextStep]:
     """The job computes a prompt again for each of its responses."""
-    n, for_verl = forecast.config.actor_rollout_ref.rollout.n, forecast.study.space.tune_for == "verl"
-    if (
-        n > 1
-        and not for_verl
-        and (off := {key: True for key in _FAST_PATHS if not forecast.config.value(key)})
-    ):
+    n = forecast.config.actor_rollout_ref.rollout.n
+    if n > 1 and (off := {key: True for key in _FAST_PATHS if not forecast.config.value(key)}):
         why = f"Your job computes each prompt for all {n} of its responses."
         yield NextStep("shared", "Compute each prompt once", why, forecast.gain(off), dict(off))
 
@@ -121,8 +118,10 @@ def more_reward_calls(forecast: Forecast) -> Iterator[NextStep]:
         config.data.train_batch_size * config.actor_rollout_ref.rollout.n / config.world_size
     )
     now, waited = config.reward.max_concurrent_calls, forecast.seconds(Phase.REWARD)
+    if config.reward.reward_model.enable or not config.reward.custom_reward_function.path:
+        return
     # With 1, the user has said that the function cannot take calls at once.
-    if config.reward.reward_model.enable or not config.reward.custom_reward_function.path or now == 1:
+    if now == 1 or manager_spec(config).whole_batch:
         return
     calls = min(responses, 4 * now)
     whole = waited + forecast.seconds(Phase.OLD_LOG_PROB, Phase.REF, Phase.VALUES)

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from trainer.config.roles import roles
+from trainer.config.verl.differences import why_left_out
 from tuner.records import JobSource, StudyRecord, load_study
 from tuner.report.advice import RULES, NextStep
 from tuner.report.forecast import Forecast, load_lengths
@@ -21,6 +22,8 @@ def next_steps(forecast: Forecast) -> list[NextStep]:
         return []
     found = [step for rule in RULES for step in rule(forecast) if step.gain >= LEAST_GAIN]
     valid = [step for step in found if forecast.runs(step.overrides)]
+    if forecast.study.space.tune_for == "verl":
+        valid = [s for s in valid if not any(why_left_out(forecast.config, key) for key in s.overrides)]
     return sorted(valid, key=lambda step: (bool(step.changes_training), -step.gain))[:MOST_STEPS]
 
 

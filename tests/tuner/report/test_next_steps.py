@@ -95,6 +95,7 @@ CASES = {
             lambda: slowed(study_of(f"{JUDGE} reward.max_concurrent_calls=128"), "reward", seconds=5),
             lambda: slowed(study_of(f"{JUDGE} reward.max_concurrent_calls=1"), "reward", seconds=5),
             lambda: slowed(study_of(GRPO), "reward", seconds=5),
+            lambda: slowed(study_of(f"{JUDGE} reward.reward_manager.name=batch"), "reward", seconds=5),
         ],
     ),
     advice.more_gpus: (
@@ -240,3 +241,19 @@ def test_the_terminal_gets_the_pages_first_step(tmp_path):
     assert "This changes the training" in next_steps.first_next_step(PUBLISHED / "ppo-7b")
     save_study(tmp_path, made.nothing_fits())
     assert next_steps.first_next_step(tmp_path) is None
+
+
+@pytest.mark.parametrize(
+    ("rule", "kept"),
+    [
+        (advice.fast_paths, False),
+        (advice.balance_ranks, False),
+        (advice.more_reward_calls, False),
+        (advice.bypass_log_probs, True),
+    ],
+)
+def test_a_study_for_verl_gets_only_steps_that_verl_obeys(rule, kept, monkeypatch):
+    monkeypatch.setattr(next_steps, "RULES", [rule])
+    study, lengths = CASES[rule][0]()
+    study.space.tune_for = "verl"
+    assert bool(steps_of((study, lengths))) == kept
