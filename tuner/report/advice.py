@@ -228,7 +228,7 @@ def shorter_responses(forecast: Forecast) -> Iterator[NextStep]:
 
 
 def larger_batch(forecast: Forecast) -> Iterator[NextStep]:
-    """The engines could run more sequences in about the same time."""
+    """A step has costs that do not grow with its batch, such as the wait for the longest response."""
     config, lengths = forecast.config, forecast.lengths
     if lengths is None or config.algorithm.filter_groups.enable or len(lengths.responses) > _MOST_RESPONSES:
         return
@@ -236,14 +236,18 @@ def larger_batch(forecast: Forecast) -> Iterator[NextStep]:
     for name, role in roles(config).items():
         if role.learner:
             overrides[f"{ROLE_SECTIONS[name][0]}.ppo_mini_batch_size"] = 2 * role.learner.ppo_mini_batch_size
-    per_rank = math.ceil(len(lengths.responses) / config.world_size)
     doubled = Lengths(prompts=2 * lengths.prompts, responses=2 * lengths.responses)
+    if (gain := forecast.gain(overrides, doubled)) <= 0:
+        return
+    step, then = forecast.best.step_seconds, forecast.phase_seconds(overrides, doubled)
+    most = max(then, key=lambda name: 2 * forecast.seconds(name) - then[name])
     yield NextStep(
         "double-batch",
         "Double the batch",
-        f"Generation takes {number(forecast.seconds(Phase.GEN), 's')} for {count(per_rank, 'response')} "
-        "per rank. Twice as many would take less than twice as long.",
-        forecast.gain(overrides, doubled),
+        f"With twice the responses, a step would go from {number(step)} to only "
+        f"{number(2 * step / (1 + gain), 's')}. The largest saving is in {most}, which would go from "
+        f"{number(forecast.seconds(most))} to {number(then[most], 's')}.",
+        gain,
         overrides,
         changes_training="the same data then gives half as many optimizer steps",
     )

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from trainer.config.rehearsal import Lengths
 from trainer.config.roles import phases
 from trainer.config.rules import problems, shape_problems
+from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.specs.families import Shape
 from trainer.specs.formats import restored_shape
@@ -83,17 +84,21 @@ class Forecast:
         config = self.config.with_values(overrides)
         if not self.runs(overrides) or not set(phases(config)) <= self.best.phases.keys():
             return 0.0  # it cannot run, or has a phase that nothing has measured
-        model, tokens = self._time, 1.0
-        if self.lengths and lengths and model:
-            model, tokens = self._time_model(lengths), lengths.tokens / self.lengths.tokens
-        per_gpu = tokens * self.config.world_size / config.world_size
         seconds = self.best.step_seconds - self.seconds(*self.best.phases)
+        seconds += sum(self.phase_seconds(overrides, lengths).values())
+        return self._tokens_per_gpu(config, lengths) * self.best.step_seconds / seconds - 1
+
+    def phase_seconds(self, overrides: Overrides, lengths: Lengths | None = None) -> dict[str, float]:
+        """The time of each phase with these settings, and with any other lengths."""
+        config, found = self.config.with_values(overrides), {}
+        model = self._time_model(lengths) if self._time and lengths else self._time
+        per_gpu = self._tokens_per_gpu(config, lengths)
         for name in phases(config):
             # The model has no time for work on the host, which goes with a rank's tokens.
             old = self.modelled[name].seconds if name in self.modelled else 0.0
             ratio = model.phase(config, name).seconds / old if model and old else per_gpu
-            seconds += ratio * self.seconds(name)
-        return per_gpu * self.best.step_seconds / seconds - 1
+            found[name] = ratio * self.seconds(name)
+        return found
 
     def fits(self, overrides: Overrides) -> bool:
         """Whether the measured memory, moved by as much as the model moves, stays within the limits."""
@@ -110,6 +115,11 @@ class Forecast:
         on_host = node_host_gib(self.study, measured.values()) or 0.0
         more, size = memory.host_gib(config) - memory.host_gib(self.config), self.study.target_host_gib
         return not (memory.engine_problem(config) or (size and more > 0 and on_host + more > size))
+
+    def _tokens_per_gpu(self, config: Config, lengths: Lengths | None) -> float:
+        """How many times the best config's tokens a GPU gets in a step."""
+        tokens = lengths.tokens / self.lengths.tokens if self._time and self.lengths and lengths else 1.0
+        return tokens * self.config.world_size / config.world_size
 
     def _time_model(self, lengths: Lengths) -> TimeModel:
         model = TimeModel(self._shapes, lengths, self.rates, self._gpu_gib)

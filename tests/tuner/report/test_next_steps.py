@@ -1,5 +1,6 @@
 """Each rule of "What now?" fires on the figures that call for it, and stays silent on others."""
 
+import re
 import shlex
 from pathlib import Path
 
@@ -257,3 +258,14 @@ def test_a_study_for_verl_gets_only_steps_that_verl_obeys(rule, kept, monkeypatc
     study, lengths = CASES[rule][0]()
     study.space.tune_for = "verl"
     assert bool(steps_of((study, lengths))) == kept
+
+
+@pytest.mark.parametrize(("slow", "named"), [(0, "gen"), (60, "update_weights")])
+def test_a_larger_batch_is_explained_by_the_phase_that_gives_its_gain(slow, named):
+    study, lengths = slowed(study_of(GRPO), "update_weights", seconds=slow)
+    [step] = advice.larger_batch(Forecast(study, study.result.best, lengths))
+    now, then, phase_now, phase_then = map(float, re.findall(r"\d+\.?\d*", step.why))
+    assert f"saving is in {named}," in step.why
+    assert 2 * now / then - 1 == pytest.approx(step.gain, abs=0.02)
+    assert phase_now == pytest.approx(study.result.best.phases[named].seconds, abs=0.05)
+    assert phase_now <= phase_then < 1.5 * phase_now
