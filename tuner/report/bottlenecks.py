@@ -51,6 +51,8 @@ def bottlenecks(forecast: Forecast) -> list[Bottleneck]:
     for name, phase in forecast.best.phases.items():
         modelled = forecast.modelled.get(name)
         least = modelled.limit[1] if modelled and forecast.rates.known else None
+        if least and least > phase.seconds:  # nothing beats the peak rates, so the count is wrong
+            least = None
         limit, evidence = _limit(forecast, name, phase, modelled)
         share = phase.seconds / forecast.best.step_seconds
         found.append(Bottleneck(name, phase.seconds, share, limit, evidence, least or None))

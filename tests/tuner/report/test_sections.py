@@ -162,3 +162,10 @@ def test_a_model_that_the_study_cannot_describe_gets_only_what_was_measured():
     text = plain(section(render(study, lengths), "next"))
     assert "It is limited by the KV cache" in text and "Train without the KL term" in text
     assert "peak rates" not in text and "Double the batch" not in text
+
+
+def test_no_phase_is_said_to_run_above_peak_speed():
+    study, lengths = study_of()
+    study.result.best.phases["update_weights"].seconds = 0.001
+    found = limits_of(study, lengths)
+    assert found["update_weights"].reached is None and found["update_actor"].reached < 1
