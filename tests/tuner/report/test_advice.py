@@ -245,3 +245,19 @@ def test_the_host_plot_and_the_first_screen_agree_on_what_saving_a_model_takes()
     assert highest() == (138, 138)
     study.result.best.phases["gen"].node_host_gib = 150
     assert highest() == (150, 150)
+
+
+def test_settings_that_fit_only_without_the_headroom_say_so():
+    study = made.finished("baseline_unsafe")
+    assert "headroom" not in trial_rows(render(study))[0]
+    study.trials[0].need_gib = study.hardware.usable_gib + 0.1
+    assert "Fits but only by using the headroom" in trial_rows(render(study))[0]
+
+
+def test_under_keep_the_confirmation_runs_give_the_times_behind_the_candidates_gain():
+    study = made.finished("keep")
+    study.result.gain, study.result.best.step_seconds = 1.25, 50.0
+    text = plain(section(render(study), "confirmation"))
+    assert "+25.0%" in text and "compares 40.0 s with your 50.0 s" in text
+    study.result.gain = None
+    assert "candidate" not in section(render(study), "confirmation")

@@ -153,7 +153,7 @@ def test_optunas_view_names_the_sampler_its_end_and_the_knobs_that_mattered():
     html = section(render(*detailed()), "search")
     assert "with the phase sampler, and stopped because it reached --budget" in plain(html)
     assert re.findall('title="(.*?)"', html) == [made.ENGINE, made.SHARE]
-    assert "71%" in html
+    assert "71%" in html and "no measure of time saved" in html
 
 
 def test_a_model_that_the_study_cannot_describe_gets_only_what_was_measured():
