@@ -19,7 +19,7 @@ from tuner.space.knobs import KEYS
 from tuner.trials.protocol import Outcome
 
 LIMIT, SHARE = KEYS["update_actor", "limit"], KEYS["update_actor", "share"]
-UTILIZATION = KEYS["gen", "gpu_memory_utilization"]
+UTILIZATION, BURST = KEYS["gen", "gpu_memory_utilization"], KEYS["gen", "decode_burst"]
 OOM = Outcome(status="oom", cause="CUDA out of memory.", failed_phase="update_actor")
 CRASH = Outcome(status="error", cause="Segmentation fault.", failed_phase="start")
 
@@ -92,8 +92,22 @@ def test_the_baseline_is_first_and_has_the_whole_gpu(default):
     assert (pool.requests[0].config, pool.requests[0].headroom_gib) == (study.job, 0)
     withheld = {request.headroom_gib for request in pool.requests[1:] if request.kind != "steps"}
     assert withheld == {79 * 0.05}
-    turns = [request.config == study.job for request in of_kind(pool, "steps")]
-    assert turns == [False, True, True, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("knobs", "overrides", "order"),
+    [
+        (f"{SHARE}: [0.75, 1]", [], "ABBAAB"),
+        (f"{UTILIZATION}: [0.22, 0.5]", [f"{UTILIZATION}=0.22"], "AABBBA"),
+        (f"{SHARE}: 0.75, {BURST}: [16, 64]", [f"{BURST}=16"], "ABCCBAABC"),
+    ],
+    ids=["one engine", "two engines", "a close runner-up that generates differently"],
+)
+def test_confirmation_runs_take_turns(tmp_path, knobs, overrides, order):
+    study, pool = run(tmp_path, "grpo-7b", *overrides, space=f"knobs: {{{knobs}}}\n", trials=3)
+    contenders = [study.job.with_values(study.trials[final.trial].knobs) for final in study.finals]
+    assert contenders[-1] == study.job
+    assert "".join("ABC"[contenders.index(request.config)] for request in of_kind(pool, "steps")) == order
 
 
 def test_best_yaml_is_the_whole_job_for_the_real_gpus(default):
@@ -415,7 +429,7 @@ def test_one_slow_step_hides_a_small_gain_but_not_a_large_one(tuned, won):
         ConfirmationRecord(trial=number, repeats=[Repeat(seconds=each, phases={}) for each in seconds])
         for number, seconds in enumerate([tuned, [1.0, 1.0, 1.0]])
     ]
-    assert Match(*finals, pooled=False).won == won
+    assert Match(*finals, pooled=[]).won == won
 
 
 def test_a_gain_from_a_larger_cache_is_not_pooled_away(tmp_path):
