@@ -31,6 +31,8 @@ class EngineSpec:
     host_bytes: float = 0.0
     buffer_bytes: float = 0.0
     graph_bytes: float = 0.0
+    #: In bytes: what its graphs also keep for each logit of their largest batch, if they include the head.
+    graph_logit_bytes: int = 0
     #: Whether it measures its working memory and its graphs at start, and takes them out of its fraction.
     profiles_memory: bool = False
     #: In bytes: what its sampler keeps beside the weights for each logit, and what it makes of one in a step.
@@ -117,6 +119,7 @@ ENGINES = {
         host_bytes=4.0 * GIB,  # a server and a scheduler, which are each about as large as a rank
         buffer_bytes=1.5 * GIB,  # the scheduler's own CUDA context and workspaces, and the weights' buffer
         graph_bytes=0.5 * GIB,
+        graph_logit_bytes=6,  # the head's output in bf16, and the buffer in fp32 that it is copied to
         sampled_logit_bytes=12,  # in fp32: the logit, its probability's logarithm, and the sampler's noise
         copies_of_a_tensor=2,
         cache_tokens_argument="max_total_tokens",

@@ -42,6 +42,13 @@ def test_offloaded_weights_leave_every_phase_but_their_own_and_those_that_fetch_
     assert savings(offloaded) == only(ACTOR_SHARD, own | {"update_critic"}, config)
 
 
+def test_the_logits_of_sglangs_graphs_stay_on_the_gpu_while_it_sleeps():
+    fewer, engine = {f"{ROLLOUT}.max_num_seqs": 1024}, ("rollout.name=sglang", "rollout.max_num_seqs=2048")
+    logits = 1024 * 152_064  # Qwen2-7B's vocabulary
+    assert savings(fewer, *engine)["update_actor"] == pytest.approx(6 * logits / GIB)
+    assert savings(fewer, *engine, "rollout.enforce_eager=true")["update_actor"] == 0
+
+
 def test_a_model_that_runs_next_is_not_offloaded_in_between():
     grpo = (
         "algorithm.adv_estimator=grpo",

@@ -96,7 +96,10 @@ class EngineMemory:
 
     @property
     def _graphs(self) -> float:
-        return 0.0 if self._rollout.enforce_eager else self._spec.graph_bytes
+        if self._rollout.enforce_eager:
+            return 0.0
+        logits = self._rollout.max_num_seqs * self._actor.shape.vocab
+        return self._spec.graph_bytes + self._spec.graph_logit_bytes * logits
 
     @property
     def _cache(self) -> float:
