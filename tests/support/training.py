@@ -25,3 +25,9 @@ def train(job, out, *arguments, status=0):
 
 def metrics(out):
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def computed(out):
+    """All that a run logged, except what depends on the clock or the machine."""
+    measured = ("timing_s/", "perf/", "memory_gib/", "communication/share/", "communication/hidden/")
+    return [{key: row[key] for key in row if not key.startswith(measured)} for row in metrics(out)]

@@ -7,7 +7,7 @@ import pytest
 from tests.support.layouts import A, under
 from tests.support.models import make_model, make_parquet
 from tests.support.recordings import run_ranks
-from tests.support.training import metrics
+from tests.support.training import computed, metrics
 from trainer.config.rules import problems
 from trainer.config.schema import Config
 
@@ -86,11 +86,7 @@ def test_the_reward_rises(runs, name):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_resumed_run_is_the_unbroken_one(runs, name):
-    def results(run):
-        timed = ("timing_s/", "perf/", "memory_gib/")
-        return [{key: row[key] for key in row if not key.startswith(timed)} for row in metrics(runs / run)]
-
-    assert results(f"{name} resumed") == results(name)[SAVED:]
+    assert computed(runs / f"{name} resumed") == computed(runs / name)[SAVED:]
     unbroken, resumed = (
         runs / run / f"global_step_{STEPS}/actor/huggingface/model-00001.safetensors"
         for run in (name, f"{name} resumed")

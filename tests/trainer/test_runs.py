@@ -17,7 +17,7 @@ from tests.support.layouts import A, fsdp, tokens, ulysses
 from tests.support.models import make_model, make_parquet
 from tests.support.plain_ppo import classifier_scores
 from tests.support.processes import Python
-from tests.support.training import metrics, train, write_job
+from tests.support.training import computed, metrics, train, write_job
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +27,6 @@ REWARD = """
 def compute_score(data_source, solution_str, ground_truth, extra_info):
     return sum(map(ord, solution_str)) % 101 / 100
 """
-MEASURED = ("timing_s/", "perf/", "memory_gib/")
 
 
 @pytest.fixture(scope="module")
@@ -85,12 +84,6 @@ def final_state(out, scratch):
         dcp_to_torch_save(out / f"global_step_{STEPS}" / role, scratch / "state.pt")
         state[role] = torch.load(scratch / "state.pt")
     return state
-
-
-def computed(out):
-    return [
-        {key: value for key, value in row.items() if not key.startswith(MEASURED)} for row in metrics(out)
-    ]
 
 
 def assert_same_within_rounding(out, unbroken, scratch):

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support.faults import logged_steps, make_job, saved_step
-from tests.support.training import metrics
+from tests.support.training import computed
 from trainer import loop
 from trainer.checkpoint.folder import read_manifest
 from trainer.config.load import load_job
@@ -65,10 +65,7 @@ def unbroken(train, tmp_path_factory):
 
 def outcome(out):
     """The run's saved files, its trained weights, and all that it logged except what depends on the clock."""
-    timed = ("timing_s/", "perf/", "memory_gib/", "rehearsal")
-    rows = [
-        {name: value for name, value in row.items() if not name.startswith(timed)} for row in metrics(out)
-    ]
+    rows = [{name: row[name] for name in row if not name.startswith("rehearsal")} for row in computed(out)]
     files = {str(file.relative_to(out)) for file in [*out.glob("global_step_*/**/*"), *out.glob("latest*")]}
     return files, [file.read_bytes() for file in (out / MODEL).glob("*.safetensors")], rows
 

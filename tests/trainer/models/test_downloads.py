@@ -76,8 +76,8 @@ def test_random_weights_need_nothing_for_a_preset_and_only_the_config_of_another
 
 
 def test_a_model_that_cannot_be_trained_is_refused_before_its_weights_are_downloaded(hub):
-    make_model(hub.root / "some/actor", "mistral")
-    with pytest.raises(InputError, match="mistral"):
+    (make_model(hub.root / "some/actor") / "config.json").write_text('{"model_type": "t5"}')
+    with pytest.raises(InputError, match="no causal model of the type t5"):
         download_models(job("some/actor"), REAL)
     assert hub.downloads == ["some/actor/config.json"]
 

@@ -72,11 +72,11 @@ def test_the_public_commands_and_flags():
         name: {flag for param in command.params for flag in param.opts if flag.startswith("--")}
         for name, command in commands.items()
     }
+    node = {"--host-memory", "--link-speed", "--network-speed"}
     assert flags == {
-        "search": JOB | MEASURING | {"--space", "--trials", "--budget", "--out"},
+        "search": JOB | MEASURING | node | {"--space", "--sampler", "--trials", "--budget", "--out"},
         "train": JOB | MEASURING | {"--lengths"},
-        "plan": JOB
-        | {"--gpu-memory", "--gpu-name", "--host-memory", "--link-speed", "--network-speed", "--json"},
+        "plan": JOB | node | {"--gpu-memory", "--gpu-name", "--json"},
         "config": JOB,
         "export": {"--format", "--changed-only"},
         "report": set(),

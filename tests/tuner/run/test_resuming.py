@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.faults import family, logged_steps, ranks, saved_step, start
 from tests.support.processes import Python, alive, wait_until
-from tests.support.training import metrics, train
+from tests.support.training import computed, train
 from trainer.checkpoint.folder import FORMAT_VERSION, read_manifest
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Rehearsal
@@ -23,14 +23,6 @@ from tuner.run import supervisor
 
 SAMPLE = Path(__file__).with_name("sample_run")
 TWO_RANKS = ("--gpus", "2")
-
-
-def learning(out):
-    """All that a run logged, except what depends on the clock."""
-    timed = ("timing_s/", "perf/", "memory_gib/")
-    return [
-        {name: value for name, value in row.items() if not name.startswith(timed)} for row in metrics(out)
-    ]
 
 
 def tensors(checkpoint):
@@ -100,7 +92,7 @@ def test_a_run_broken_in_every_way_ends_bit_for_bit_where_an_unbroken_one_does(t
     with again() as run:
         assert run.wait() == 0, run.output
     assert "Resuming after step" in run.output
-    assert learning(broken) == learning(whole)
+    assert computed(broken) == computed(whole)
     assert logged_steps(broken) == list(range(1, 13))
     assert len(tensors(whole / "global_step_12")) == 5
     assert tensors(broken / "global_step_12") == tensors(whole / "global_step_12")
