@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import report_studies as made
 from tests.support.report_pages import figures, plain, section
+from tests.support.simulated_pool import SimulatedPool, make_space, search
 from trainer.specs.phases import Phase
 from tuner.records import ChangeReason, CheckRecord, ConfirmationRecord, load_study
 from tuner.report import words
@@ -16,7 +17,7 @@ from tuner.report.failures import explain
 from tuner.report.page import render
 from tuner.report.reasons import reason
 from tuner.report.time_saved import time_saved
-from tuner.trials.protocol import PhaseResult
+from tuner.trials.protocol import Outcome, PhaseResult
 
 PUBLISHED = Path(__file__).parents[3] / "reports/published"
 MEASURED = Path(__file__).parent / "measured"
@@ -61,6 +62,23 @@ def test_confirmation_runs_that_fail_show_in_the_row_and_interrupted_ones_do_not
     study = made.unfinished()
     study.finals = [ConfirmationRecord(trial=0, status=status)]
     assert shown in trial_rows(render(study))[0]
+
+
+def simulated(folder, fault=None, host_gib=None):
+    """The study of a short search, in which ``fault(request)`` may answer for the GPU."""
+    space = make_space("grpo-7b", space="quick")
+    return search(folder, space, SimulatedPool(space, fault=fault), trials=2, host_gib=host_gib)
+
+
+@pytest.mark.parametrize("kind", ["trial", "check"])
+def test_where_nothing_fits_the_first_screen_does_not_quote_the_physical_gpu(tmp_path, kind):
+    raw = load_study(PUBLISHED / "ppo-7b-40g").trials[0].cause
+    oom = Outcome(status="oom", cause=raw, failed_phase="update_actor")
+    study = simulated(tmp_path, lambda request: oom if request.kind == kind else None)
+    page = render(study)
+    notice = re.search('<p class="notice">(.*?)</p>', page, re.DOTALL)[1]
+    assert "fits in 75.0 GiB" in notice and "oom in update_actor.\nThe config" in notice
+    assert "79.18" not in notice and "79.18" in section(page, "trials")
 
 
 def test_an_oom_is_told_in_the_studys_terms_and_the_raw_message_is_kept():
