@@ -105,8 +105,8 @@ def _speed(study: StudyRecord, comparison: Comparison) -> tuple[str, str]:
     if study.result and study.result.verdict == "keep":
         return "No clear gain", f"Your settings take {step}, at {number(after.throughput, unit)}."
     if before is None or comparison.gain is None:
-        outcome = STATUS[study.trials[0].status].lower()
-        why = "could not be timed" if study.trials[0].status == "ok" else f"did not run ({outcome})"
+        status = with_final_outcomes(study).trials[0].status
+        why = "could not be timed" if status == "ok" else f"did not run ({STATUS[status].lower()})"
         return step, f"{number(after.throughput, unit)}. Your settings {why}."
     detail = f"{number(before.step_seconds, 's')} → {step}, at {number(after.throughput, unit)}."
     return percent(comparison.gain - 1, "+") + ("" if study.result else " so far"), detail
@@ -148,9 +148,8 @@ def _certainty(study: StudyRecord, comparison: Comparison) -> tuple[str, str]:
 def _fit(study: StudyRecord, comparison: Comparison) -> tuple[str, str, tuple[Margin, ...]]:
     """The figure and the sentence that say where memory is tightest, and the margins behind them."""
     if comparison.after is None:
-        failed = sum(trial.status in OUT_OF_MEMORY for trial in with_final_outcomes(study).trials)
         figure = "Does not fit" if study.state == "nothing_fits" else MISSING
-        return figure, f"{failed} of {count(len(study.trials), 'trial')} ran out of memory.", ()
+        return figure, _ran_out(study), ()
     if not (found := tuple(margins(study, comparison))):
         return "Not measured", "Memory could not be read on this machine.", ()
     tightest = max(found, key=lambda margin: margin.used)
@@ -167,3 +166,14 @@ def _fit(study: StudyRecord, comparison: Comparison) -> tuple[str, str, tuple[Ma
         return "Does not fit", f"The {tightest.place} is {number(-spare, 'GiB')} short, {when}.", found
     where = f"The {tightest.place} is tighter" if len(judged) > 1 else f"On the {tightest.place}"
     return f"{number(spare, 'GiB')} spare", f"{where}, {when}.", found
+
+
+def _ran_out(study: StudyRecord) -> str:
+    """A sentence on how many trials ran out of memory, and how many of those on the host."""
+    failed = [trial.status for trial in with_final_outcomes(study).trials if trial.status in OUT_OF_MEMORY]
+    ran, on_host = f"{len(failed)} of {count(len(study.trials), 'trial')} ran", failed.count("host_oom")
+    if not on_host:
+        return f"{ran} out of memory."
+    if on_host == len(failed):
+        return f"{ran} out of host memory."
+    return f"{ran} out of memory, {on_host} of them on the host."

@@ -81,6 +81,21 @@ def test_where_nothing_fits_the_first_screen_does_not_quote_the_physical_gpu(tmp
     assert "79.18" not in notice and "79.18" in section(page, "trials")
 
 
+def test_where_nothing_fits_the_first_screen_says_if_the_host_is_what_ran_out(tmp_path):
+    assert fit(simulated(tmp_path, host_gib=20)).detail.endswith(" ran out of host memory.")
+    study = made.nothing_fits()
+    assert fit(study).detail == "20 of 20 trials ran out of memory."
+    study.trials[3].status = "host_oom"
+    assert fit(study).detail == "20 of 20 trials ran out of memory, 1 of them on the host."
+
+
+def test_settings_that_fail_in_the_confirmation_runs_are_said_to_have_failed():
+    study = made.finished("no_baseline")
+    study.trials[0] = made.trial(0, made.YOURS)
+    study.finals.append(ConfirmationRecord(trial=0, status="oom"))
+    assert answers(study, compare(study))[1].detail.endswith("Your settings did not run (out of memory).")
+
+
 def test_an_oom_is_told_in_the_studys_terms_and_the_raw_message_is_kept():
     study = load_study(PUBLISHED / "ppo-7b-40g")
     row = trial_rows(render(study))[0]
