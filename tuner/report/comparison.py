@@ -90,10 +90,15 @@ def other_knobs(study: StudyRecord, phases: Collection[str], own: Collection[str
 
 def memory_effect(study: StudyRecord, key: str, value: Value) -> int:
     """1 if this value takes more memory than the user's, -1 if it takes less, and 0 if that is not known."""
-    memory, own = KNOBS[key].memory if key in KNOBS else None, study.job.value(key)
-    if memory is None or value is None or own is None or value == own:
+    return memory_order(key, value, study.job.value(key))
+
+
+def memory_order(key: str, value: Value, other: Value) -> int:
+    """1 if this value takes more memory than the other, -1 if it takes less, and 0 if that is not known."""
+    memory = KNOBS[key].memory if key in KNOBS else None
+    if memory is None or value is None or other is None or value == other:
         return 0
-    new, old = (math.inf if size == -1 else size for size in (value, own))  # a group of -1 is all the ranks
+    new, old = (math.inf if n == -1 else n for n in (value, other))  # a group of -1 is all the ranks
     return memory.direction if new > old else -memory.direction
 
 

@@ -7,7 +7,7 @@ from trainer.config.roles import phases
 from trainer.specs.phases import Phase
 from tuner.control import acts_on
 from tuner.records import StudyRecord, TrialRecord, Value
-from tuner.report.comparison import Comparison, other_knobs
+from tuner.report.comparison import Comparison, memory_order, other_knobs
 from tuner.space.knobs import KNOBS
 from tuner.trials.protocol import PhaseResult
 
@@ -72,9 +72,9 @@ class KnobCurve:
 
     @property
     def never_fitted(self) -> list[Value]:
-        """The values at which every trial ran out of memory."""
+        """The values at which every trial ran out of memory, and which take more than any that fitted."""
         fitted = {point.value for point in self.points}
-        return [value for value in self.values if value not in fitted]
+        return [v for v in self.values if all(memory_order(self.key, v, other) > 0 for other in fitted)]
 
     @property
     def effect(self) -> float:

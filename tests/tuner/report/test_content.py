@@ -12,7 +12,7 @@ from benchmarks.reference import table
 from tests.support import report_studies as made
 from trainer.specs.algorithms import ESTIMATORS
 from trainer.specs.phases import BATCHING_KEYS
-from tuner.records import load_study, save_study
+from tuner.records import SpaceRecord, load_study, save_study
 from tuner.report import series
 from tuner.report.answers import answers, headline
 from tuner.report.comparison import compare, groups
@@ -159,6 +159,22 @@ def test_a_knobs_curve_ends_where_its_own_phase_runs_out_of_memory():
     [curve] = [curve for curve in series.knob_curves(study) if curve.key == made.CRITIC]
     assert [(point.value, point.seconds) for point in curve.fastest] == [(8192, 9.0), (32768, 8.25)]
     assert curve.never_fitted == [65536]
+
+
+@pytest.mark.parametrize(
+    ("key", "fitted", "failed", "blamed"),
+    [
+        (made.ENGINE, 0.5, 0.8, [0.8]),
+        (made.ENGINE, 0.8, 0.5, []),
+        ("actor_rollout_ref.rollout.decode_burst", 16, 64, []),
+    ],
+)
+def test_a_value_is_blamed_for_an_oom_only_if_it_takes_more_memory(key, fitted, failed, blamed):
+    study = made.unfinished()
+    study.space = SpaceRecord(name="one", values={key: [fitted, failed]}, phases={key: ["gen"]})
+    study.trials = [made.trial(0, made.YOURS | {key: fitted}), made.trial(1, made.YOURS | {key: failed}, 30)]
+    [curve] = series.knob_curves(study)
+    assert curve.never_fitted == blamed and curve.out_of_memory == [study.trials[1]]
 
 
 def test_progress_never_falls_and_ignores_trials_that_did_not_fit():
