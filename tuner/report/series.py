@@ -22,7 +22,7 @@ class PhaseRow:
     before: PhaseResult | None
     after: PhaseResult | None
     worst: PhaseResult | None  # the best config, at maximum lengths
-    estimated_gib: float | None  # the closest trial's predicted memory, where nothing has fitted
+    estimated_gib: float | None  # the smallest trial's predicted memory, where nothing has fitted
 
 
 @dataclass(frozen=True)
@@ -93,14 +93,19 @@ def worst_case(study: StudyRecord, trial: int | None) -> dict[str, PhaseResult]:
     return next((c.phases for c in reversed(study.checks) if c.trial == trial and c.status == "ok"), {})
 
 
+def smallest_trial(study: StudyRecord) -> TrialRecord | None:
+    """The trial that was predicted to need the least memory."""
+    predicted = [trial for trial in study.trials if trial.predicted_gib]
+    return min(predicted, key=lambda trial: max(trial.predicted_gib.values()), default=None)
+
+
 def phase_rows(study: StudyRecord, comparison: Comparison) -> list[PhaseRow]:
     """The phases in the step's order, then those that only the worst-case check runs."""
     before = comparison.before.phases if comparison.before else {}
     after = comparison.after.phases if comparison.after else {}
     best = comparison.after.trial if comparison.after else None
     worst = worst_case(study, best)
-    predictions = [trial.predicted_gib for trial in study.trials if trial.predicted_gib and best is None]
-    estimated = min(predictions, key=lambda gib: max(gib.values()), default={})
+    estimated = smallest.predicted_gib if best is None and (smallest := smallest_trial(study)) else {}
     names = dict.fromkeys([*phases(study.job), *before, *after, *worst])
     return [
         PhaseRow(name, before.get(name), after.get(name), worst.get(name), estimated.get(name))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tuner.records import StudyRecord
 from tuner.report import style
 from tuner.report.margins import node_host_gib
-from tuner.report.series import PhaseRow, required_gib
+from tuner.report.series import PhaseRow, required_gib, smallest_trial
 from tuner.report.style import Spec, axis, figure, scatter
 from tuner.report.words import best_name, memory_name, number
 
@@ -61,7 +61,8 @@ def memory_by_phase(study: StudyRecord, rows: list[PhaseRow]) -> Spec:
     worst = [required_gib(row.worst) if row.worst else None for row in rows]
     estimated = [row.estimated_gib for row in rows]
     traces = _levels(study, rows, before, after, worst)
-    traces.append(_level("Closest trial, estimated", rows, estimated, style.INK, "dashdot"))
+    if smallest := smallest_trial(study):
+        traces.append(_level(f"Trial {smallest.number}, estimated", rows, estimated, style.INK, "dashdot"))
     peaks = [row.after.peak_gib if row.after else None for row in rows]
     if study.hardware.memory_kind == "nvml":
         mark = {"symbol": "diamond-open", "size": 8, "color": style.ACCENT}

@@ -89,6 +89,13 @@ def test_where_nothing_fits_the_first_screen_says_if_the_host_is_what_ran_out(tm
     assert fit(study).detail == "20 of 20 trials ran out of memory, 1 of them on the host."
 
 
+def test_where_nothing_fits_the_memory_plot_names_the_trial_that_it_draws():
+    study = made.nothing_fits()
+    study.trials[7].predicted_gib = dict.fromkeys(study.trials[7].predicted_gib, 25.0)
+    [line] = figures(render(study))["memory"]["data"]
+    assert (line["name"], set(line["y"])) == ("Trial 7, estimated", {25.0})
+
+
 def test_settings_that_fail_in_the_confirmation_runs_are_said_to_have_failed():
     study = made.finished("no_baseline")
     study.trials[0] = made.trial(0, made.YOURS)
