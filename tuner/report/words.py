@@ -51,12 +51,12 @@ def number(value: float | None, unit: str = "") -> str:
     digits = (
         0 if abs(value) >= 100 or value == 0 else 1 if abs(value) >= 10 else 2 if abs(value) >= 0.1 else 3
     )
-    figure = f"{value:,.{digits}f}".replace("-", "−")
+    figure = f"{value:z,.{digits}f}".replace("-", "−")
     return f"{figure}\N{NO-BREAK SPACE}{unit}".strip()
 
 
 def percent(fraction: float, sign: str = "") -> str:
-    return f"{fraction:{sign}.1%}".replace("-", "−")
+    return f"{fraction:{sign}z.1%}".replace("-", "−")
 
 
 def whole_percent(fraction: float) -> str:

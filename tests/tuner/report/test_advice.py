@@ -301,3 +301,8 @@ def test_under_keep_the_confirmation_runs_give_the_times_behind_the_candidates_g
     assert "+25.0%" in text and "compares 40.0 s with your 50.0 s" in text
     study.result.gain = None
     assert "candidate" not in section(render(study), "confirmation")
+
+
+def test_a_figure_that_rounds_to_zero_has_no_minus_sign():
+    assert [words.number(value) for value in (-0.0001, -0.002)] == ["0.000", "−0.002"]
+    assert [words.percent(value, "+") for value in (-0.0001, -0.002)] == ["+0.0%", "−0.2%"]
