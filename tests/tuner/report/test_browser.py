@@ -77,6 +77,14 @@ def test_every_section_fits_a_phone_and_a_click_selects_a_next_steps_arguments(s
     assert page.evaluate("getSelection().toString()") == "--budget 21m"
 
 
+@pytest.mark.parametrize(("state", "whole"), [("nothing_fits", True), ("failed", False)])
+def test_a_phone_shows_all_of_what_would_help_and_only_the_start_of_a_long_error(show, state, whole):
+    study = made.nothing_fits()
+    study.state, study.message = state, "\n".join([study.message] * 8)
+    notice = show(study, PHONE).locator("header .notice")
+    assert notice.evaluate("box => box.scrollHeight == box.clientHeight") == whole
+
+
 def test_the_buttons_copy_what_the_loader_reads_as_the_tuned_knobs(show, tmp_path):
     study = made.finished()
     study.source = JobSource()
