@@ -21,13 +21,27 @@ def test_the_notebook_runs_as_shipped(name, monkeypatch):
     assert any("application/vnd.plotly.v1+json" in data for data in shown)
 
 
+def run_cells(name, **names):
+    """The variables that a notebook's code leaves, with these in place of its first cell."""
+    cells = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4).cells
+    for source in [cell.source for cell in cells if cell.cell_type == "code"][1:]:
+        exec(source, names)
+    return names
+
+
 def test_the_first_notebook_shows_what_a_current_study_adds(tmp_path, monkeypatch):
     study, shown = detailed()[0], []
     save_study(tmp_path, study)
     monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda figure: shown.append(figure))
-    cells = nbformat.read(NOTEBOOKS / "read_a_study.ipynb", as_version=4).cells
-    names = {"STUDY": tmp_path}
-    for source in [cell.source for cell in cells if cell.cell_type == "code"][1:]:
-        exec(source, names)
+    run_cells("read_a_study", STUDY=tmp_path)
     [running, _] = shown[0].data
     assert list(running.y) == [state.running for state in study.trials[1].phases["gen"].generation.timeline]
+
+
+def test_a_trial_that_failed_its_check_does_not_count_as_fitting():
+    folder = NOTEBOOKS.parent / "reports/published/ppo-7b-40g"
+    read = run_cells("read_a_study", STUDY=folder)
+    assert sorted(read["fitting"].index) == [1, 4, 6]
+    assert list(read["trials"].loc[3, ["status", "failed_phase"]]) == ["oom", "update_actor"]
+    best = run_cells("compare_two_studies", STUDIES={"one": folder})["curves"]["throughput"]
+    assert best[3] == best[1] < read["trials"]["throughput"][3]
