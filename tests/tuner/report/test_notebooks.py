@@ -4,6 +4,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from tests.support import report_studies as made
 from tests.support.modelled_studies import detailed
 from tuner.records import save_study
 
@@ -45,3 +46,10 @@ def test_a_trial_that_failed_its_check_does_not_count_as_fitting():
     assert list(read["trials"].loc[3, ["status", "failed_phase"]]) == ["oom", "update_actor"]
     best = run_cells("compare_two_studies", STUDIES={"one": folder})["curves"]["throughput"]
     assert best[3] == best[1] < read["trials"]["throughput"][3]
+
+
+def test_the_first_notebook_reads_a_study_in_which_no_phase_ended(tmp_path):
+    study = made.nothing_fits()
+    assert not any(trial.phases for trial in study.trials)
+    save_study(tmp_path, study)
+    assert run_cells("read_a_study", STUDY=tmp_path)["fitting"].empty
