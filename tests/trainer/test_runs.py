@@ -86,9 +86,14 @@ def final_state(out, scratch):
     return state
 
 
+def learning(row):
+    """A step's metrics without those that follow the ranks: the bytes sent, and each engine's cache."""
+    return {key: row[key] for key in row if not key.startswith(("communication/", "rollout/kv_cache"))}
+
+
 def assert_same_within_rounding(out, unbroken, scratch):
     for row, expected in zip(computed(out), computed(unbroken), strict=True):
-        assert row == pytest.approx(expected, rel=1e-3, abs=1e-4)
+        assert learning(row) == pytest.approx(learning(expected), rel=1e-3, abs=1e-4)
     torch.testing.assert_close(
         final_state(out, scratch), final_state(unbroken, scratch), rtol=1e-3, atol=1e-4
     )
