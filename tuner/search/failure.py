@@ -44,7 +44,11 @@ def nothing_fits(study: StudyRecord, selection: Selection) -> str:
     models, usable = selection.models, selection.models.priors.usable_gib
     untried = propose(selection, random.Random(0))
     subject = "Nothing tried so far" if untried else "Nothing"
-    lines = [f"{subject} fits in {usable:.1f} GiB per rank, so there is no best.yaml."]
+    knobs = selection.optimizer.best(selection.space.start)
+    host, room = models.host_need_gib(knobs), f"{usable:.1f} GiB per rank"
+    if host > models.host_limit_gib:
+        room += f" and {models.host_limit_gib:.1f} GiB of host memory per node"
+    lines = [f"{subject} fits in {room}, so there is no best.yaml."]
     check = next((check for check in reversed(study.checks) if check.status != "ok"), None)
     if record := next((record for record in reversed(study.finals) if record.status != "ok"), None):
         lines.append(
@@ -55,16 +59,13 @@ def nothing_fits(study: StudyRecord, selection: Selection) -> str:
     elif ran := [trial for trial in study.trials if trial.status != "interrupted"]:
         trial = max(reversed(ran), key=lambda trial: len(trial.phases))
         lines.append(f"Trial {trial.number} came closest: {_ended(trial)}")
-    knobs = selection.optimizer.best(selection.space.start)
     fullest, need = max(models.needs(knobs).items(), key=lambda item: item[1])
     lines.append(f"The config that is closest to fitting needs an estimated {need:.1f} GiB in {fullest}.")
     if verl := models.priors.verl:
         most = max(verl.required_gib(models.priors.config(knobs), phase) for phase in selection.space.phases)
         lines.append(f"In verl it needs an estimated {most:.1f} GiB.")
-    if (host := models.host_need_gib(knobs)) > models.host_limit_gib:
-        lines.append(
-            f"It needs {host:.1f} GiB of host memory, and a node may use {models.host_limit_gib:.1f}."
-        )
+    if host > models.host_limit_gib:
+        lines.append(f"It needs {host:.1f} GiB of host memory.")
     if untried:
         lines.append("Configs that may fit are still untried: raise --trials or --budget to go on.")
     elif need > usable and (

@@ -227,7 +227,7 @@ def test_a_nodes_host_memory_is_a_limit_only_if_it_is_known(tmp_path):
     assert study.result.host_need_gib < need - 1
     tiny = search(tmp_path / "tiny", space, SimulatedPool(space), host_gib=4)
     assert (tiny.state, tiny.checks[0].status) == ("nothing_fits", "host_oom")
-    assert "host memory" in tiny.message
+    assert "3.6 GiB of host memory per node" in tiny.message.splitlines()[0]
 
 
 def test_a_space_that_leaves_nothing_to_choose_checks_the_users_settings(tmp_path):
