@@ -83,6 +83,7 @@ class Contents(BaseModel):
 
     shapes: dict[str, dict[str, bool | int]]  # of each role's model
     data: str  # a hash of the training rows; empty if the job has no files
+    rows: int = 0  # the training rows that a run keeps; 0 if they were not counted
 
 
 class JobSource(BaseModel):

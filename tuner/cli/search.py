@@ -111,13 +111,14 @@ def command(
         resolved = _space(definition, Ranges(job.config, checked_shapes(job.config), emulate), folder)
         hardware = find_hardware(job.config, rehearsal, definition.settings)
         hardware.target_host_gib, hardware.links = host_memory, links
-        data = _data_fingerprint(job.config, rehearsal)
+        data, rows = _training_rows(job.config, rehearsal)
         command_line = shlex.join(
             ["tuner", *(masked_argument(argument, job.config) for argument in sys.argv[1:])]
         )
         source = job_source(job.written)
         source.no_effect = keys_to_keep(job)
         study = new_study(folder.resolve().name, command_line, resolved, rehearsal, hardware, data, source)
+        study.inputs.rows = rows
         for note in [f"Searching into {folder}.", *study.method.notes]:
             log.info("%s", note)
         goal = Goal(trials, began + allowed_seconds, job.starter, sampler)
@@ -143,14 +144,14 @@ def _space(definition: "Definition", ranges: "Ranges", folder: Path) -> "Space":
     )
 
 
-def _data_fingerprint(job: Config, rehearsal: Rehearsal) -> str:
-    """Check the job's files, and hash its training rows. The rows are not kept in memory for the search."""
+def _training_rows(job: Config, rehearsal: Rehearsal) -> tuple[str, int]:
+    """Check the job's files, and hash and count its training rows, which are not kept in memory."""
     from trainer.models.vocabulary import check_critic_vocabulary
     from trainer.runtime.preflight import check_inputs
 
     check_critic_vocabulary(job, rehearsal)
     prompts = check_inputs(job, rehearsal)
-    return prompts.fingerprint if prompts else ""
+    return (prompts.fingerprint, len(prompts.train)) if prompts else ("", 0)
 
 
 def _name(file: Path | None, job: Config) -> str:

@@ -6,7 +6,7 @@ from tuner.records import StudyRecord
 from tuner.report.comparison import Comparison
 from tuner.report.words import count, number, time_span
 
-#: A study does not record the size of the data, so a run that is given in epochs has no known length.
+#: For a run that is given in epochs, if its study has not counted the training rows.
 _EXAMPLE_STEPS = 1000
 
 
@@ -21,7 +21,8 @@ def time_saved(study: StudyRecord, comparison: Comparison) -> tuple[str, str] | 
         in_gpu_hours = f" ({number(seconds * gpus / 3600, 'GPU-hours')})"
         return time_span(seconds) + (in_gpu_hours if study.hardware.device == "cuda" else "")
 
-    steps = job.trainer.total_training_steps
+    per_epoch = study.inputs.rows // job.data.train_batch_size
+    steps = job.trainer.total_training_steps or job.trainer.total_epochs * per_epoch
     saved = spent(per_step * (steps or _EXAMPLE_STEPS), job.world_size)
     span = f"over your run of {count(steps, 'step')}" if steps else f"per {count(_EXAMPLE_STEPS, 'step')}"
     even = math.ceil(study.seconds * study.hardware.count / (per_step * job.world_size))

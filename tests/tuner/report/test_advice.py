@@ -234,10 +234,10 @@ def test_a_gain_that_was_confirmed_on_part_of_a_step_says_so():
     assert "whole steps" not in render(study)
 
 
-def saving(steps, verdict="faster", device="cuda"):
+def saving(steps, verdict="faster", device="cuda", rows=0):
     study = made.finished(verdict)
     study.job = study.job.with_values({"trainer.total_training_steps": steps})
-    study.seconds, study.hardware.device = 1800, device
+    study.seconds, study.hardware.device, study.inputs.rows = 1800, device, rows
     if study.result.baseline:
         study.result.baseline.step_seconds = study.result.best.step_seconds + 8
     return plain(" ".join(time_saved(study, compare(study)) or ()))
@@ -250,6 +250,8 @@ def test_the_time_saved_is_over_the_users_run_and_beside_the_searchs_cost():
     )
     assert "more than your run has" in saving(28) and "more than" not in saving(29)
     assert "per 1,000 steps" in saving(None) and "30 epochs" in saving(None)
+    batch = made.finished("faster").job.data.train_batch_size
+    assert saving(None, rows=31 * batch - 1) == saving(900) == saving(900, rows=batch)  # 30 epochs of 30
     assert "GPU" not in saving(900, device="cpu")
 
 

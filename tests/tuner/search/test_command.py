@@ -63,7 +63,7 @@ def test_two_ranks_search_a_users_own_job_and_its_best_yaml_trains(job, tmp_path
     folder = tmp_path / "reports/sums"
     study = load_study(folder)
     assert [row["memory_kind"] for row in rows(folder)] == ["resident"] * 4
-    assert study.method.lengths == "rollout"
+    assert (study.method.lengths, study.inputs.rows) == ("rollout", 16)
     assert "should take about" in output
     assert (study.checks[-1].trial, study.checks[-1].status) == (study.result.best.trial, "ok")
     assert {"testing", "save_checkpoint"} <= set(study.checks[-1].phases)
