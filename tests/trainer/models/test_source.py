@@ -20,6 +20,7 @@ from trainer.models.decoder import Decoder, Execution
 from trainer.models.ops import PlainOps
 from trainer.models.source import ModelSource
 from trainer.runtime.inputs import Inputs
+from trainer.specs.families import FAMILIES
 
 CPU = torch.device("cpu")
 TOKENS = np.random.default_rng(0).integers(4, 64, size=48)
@@ -63,6 +64,12 @@ def edit_config(folder, *dropped, **fields):
 def edit_weights(folder, change):
     file = folder / "model.safetensors"
     save_file({name: each.clone() for name, each in change(load_file(file)).items()}, file, {"format": "pt"})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_fast_decoder_computes_what_transformers_does_for_each_of_its_families(tmp_path, family):
+    make_model(tmp_path, family, sliding_window=None)
+    torch.testing.assert_close(ours(tmp_path), theirs(tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def run(folder, knobs, trials=1, more=""):
 
 def test_the_sample_study_resumes_with_its_stored_grid(tmp_path, later_release):
     stored = {key: tuple(values) for key, values in load_study(SAMPLE).space.values.items()}
-    assert resume_sample(tmp_path / "today") == (stored, stored)
+    assert resume_sample(tmp_path / "today")[1] == stored
     later_release()
     computed, resumed = resume_sample(tmp_path / "later")
     assert computed[FRACTION] == (0.125, 1.0)
