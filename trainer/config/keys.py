@@ -78,6 +78,7 @@ def nearest_key(key: str, known: Iterable[str] = FIELDS) -> str:
     def score(candidate: str) -> float:
         its_section, _, its_leaf = candidate.rpartition(".")
         names = 2 * likeness(leaf, its_leaf) + 0.5 * its_leaf.startswith(leaf)
+        names += candidate == f"actor_rollout_ref.{key}"  # model.path is the actor's, not the critic's
         return names + likeness(section, its_section) + likeness(key, candidate) + 0.2 * (candidate in FIELDS)
 
     return max(known, key=score)

@@ -79,6 +79,7 @@ def test_overrides(monkeypatch, overrides, key, expected):
         ("trainer=3", "section"),
         ("lr=1", "optim.lr"),
         ("critic.ppo_micro_batch=1", "nearest is critic.ppo_micro_batch_size_per_gpu"),
+        ("model.path=x", "nearest is actor_rollout_ref.model.path"),
         ("rollout.free_cache_engin=1", "nearest is actor_rollout_ref.rollout.free_cache_engine"),
         pytest.param("data.seed=" + "[" * 500 + "]" * 500, "32 levels", id="deep"),
         ("data.train_batch_size=true", "data.train_batch_size=true"),
