@@ -10,7 +10,7 @@ FAILED = (*OUT_OF_MEMORY, *BROKEN)
 #: The words of torch and vLLM for a full GPU. Their figures count the memory that the study withheld.
 _FULL_GPU = ("out of memory", *(text for engine in ENGINES.values() for text in engine.not_free_messages))
 #: If nothing fits, the study's message quotes this many characters of the closest failure's cause.
-_QUOTED = 300
+QUOTED_CHARACTERS = 300
 
 Verified = CheckRecord | ConfirmationRecord
 
@@ -60,7 +60,7 @@ def notice(study: StudyRecord) -> str:
     """The study's message, without the library's account of a full GPU that it may quote."""
     records: list[TrialRecord | Verified] = [*study.trials, *study.checks, *study.finals]
     message = study.message
-    raw = {record.cause[:_QUOTED] for record in records if explain(study, record) != record.cause}
+    raw = {record.cause[:QUOTED_CHARACTERS] for record in records if explain(study, record) != record.cause}
     for cause in sorted(raw, key=len, reverse=True):  # one may begin with another
         message = message.replace(f" {cause}", "")
     return message

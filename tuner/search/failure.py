@@ -5,6 +5,7 @@ import re
 
 from tuner.estimate.advice import cheapest_fix
 from tuner.records import CheckRecord, ConfirmationRecord, StudyRecord, TrialRecord
+from tuner.report.failures import QUOTED_CHARACTERS
 from tuner.report.settings import as_overrides
 from tuner.search.sampler import propose
 from tuner.search.selection import Selection
@@ -87,4 +88,4 @@ def _ended(record: TrialRecord) -> str:
 
 
 def _failed(record: TrialRecord | CheckRecord | ConfirmationRecord) -> str:
-    return f"{record.status} in {record.failed_phase}. {record.cause[:300]}"
+    return f"{record.status} in {record.failed_phase}. {record.cause[:QUOTED_CHARACTERS]}"
