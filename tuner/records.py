@@ -248,7 +248,7 @@ class Summary(BaseModel):
     space: SpaceRecord
     job: Config  # the user's own settings; in the file, literal secrets are masked
     source: JobSource | None = None
-    inputs: Contents = Contents(shapes={}, data="")  # format 1 allows a study without them
+    inputs: Contents
     result: Result | None = None  # only when ``finished``
     checks: list[CheckRecord] = []
     finals: list[ConfirmationRecord] = []  # the confirmation runs

@@ -11,15 +11,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from trainer.config.rehearsal import Lengths
-from trainer.config.roles import phases, roles
+from trainer.config.roles import phases
 from trainer.config.rules import problems, shape_problems
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.pretrained.model_config import load_shape
 from trainer.specs.families import Shape
 from trainer.specs.formats import restored_shape
 from trainer.specs.phases import Phase, RoleName
-from trainer.specs.presets import find_preset
 from tuner.estimate.memory.model import MemoryModel
 from tuner.estimate.time.model import TimeModel
 from tuner.estimate.time.rates import rates_of
@@ -44,11 +42,7 @@ def load_lengths(folder: Path, study: StudyRecord) -> Lengths | None:
 
 
 def _shapes(study: StudyRecord) -> dict[RoleName, Shape]:
-    """The shapes of all the job's models, or none. A report never opens a model's files."""
     stored: dict[Any, Any] = study.inputs.shapes
-    models = {name: role.model for name, role in roles(study.job).items()}
-    if not stored and all(find_preset(model.path) for model in models.values()):
-        return {name: load_shape(model) for name, model in models.items()}
     shapes = {role: shape for role, sizes in stored.items() if (shape := restored_shape(sizes))}
     return shapes if len(shapes) == len(stored) else {}
 

@@ -49,7 +49,7 @@ def differences(old: StudyRecord, new: StudyRecord, space: Definition, checksum:
 
     ``space`` is the new study's. ``checksum`` is the stored study's ``space_checksum``, if it has one.
     """
-    was, now = (_setup(study) | (_contents(study) if old.inputs.shapes else {}) for study in (old, new))
+    was, now = (_setup(study) | _contents(study) for study in (old, new))
     # The grids follow the job and the GPU, so they differ whenever those do.
     found = [*_job_differences(old, new), *_differing(was, now)]
     found = found or _space_differences(old, new, space, checksum)

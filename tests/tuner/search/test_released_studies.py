@@ -9,16 +9,12 @@ from optuna.distributions import CategoricalDistribution, IntDistribution
 
 from tests.support.simulated_pool import SimulatedPool, stored_space
 from trainer.config.rehearsal import Rehearsal
-from trainer.specs.formats import restored_shape
 from tuner.records import load_study
 from tuner.search.driver import Search
 from tuner.search.folder import open_folder
 from tuner.search.runner import TrialRunner
 from tuner.search.trials import Goal
-from tuner.space.definition import load_definition
 from tuner.space.knobs import KEYS
-from tuner.space.ranges import Ranges
-from tuner.space.space import Space
 
 LIMIT = KEYS["update_actor", "limit"]
 PUBLISHED = Path(__file__).parents[3] / "reports/published"
@@ -53,17 +49,6 @@ def test_it_is_extended_and_its_database_becomes_numeric_with_the_users_notes(so
     limited = [trial for trial in trials if LIMIT in trial.params]
     assert {type(trial.distributions[LIMIT]) for trial in limited} == {IntDistribution}
     assert all(trial.params[LIMIT] == study.trials[trial.number].knobs[LIMIT] for trial in limited)
-
-
-def test_one_that_stores_nothing_about_its_inputs_opens_and_takes_todays(tmp_path):
-    folder = shutil.copytree(PUBLISHED / "ppo-7b", tmp_path / "copy")
-    old = load_study(folder)
-    assert old.inputs.shapes == {}
-    new = old.model_copy(update={"trials": [], "inputs": load_study(PUBLISHED / "ppo-7b-40g").inputs})
-    shapes = {role: restored_shape(sizes) for role, sizes in new.inputs.shapes.items()}
-    space = Space(load_definition("default"), Ranges(old.job, shapes, True), old.space.values)
-    with open_folder(folder, new, space, lambda: 0.0) as opened:
-        assert (opened.study.trials, opened.study.inputs) == (old.trials, new.inputs)
 
 
 @pytest.mark.slow
