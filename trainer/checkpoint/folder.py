@@ -30,7 +30,7 @@ _REMOVING = ".tuner-removing.json"
 _OUR_TARGETS = re.compile(rb'\[\{"targets": \["[^"]+"\]\}\]')
 
 
-class Progress(BaseModel):
+class Counters(BaseModel):
     """One trained model's counters."""
 
     optimizer_steps: int
@@ -44,7 +44,7 @@ class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     step: int
     kl_coef: float
-    progress: dict[str, Progress]
+    progress: dict[str, Counters]
     identity: dict[str, Any]  # what a run must share with this one to go on from it
     untrained_prompts: int = 0  # that dynamic sampling drew; with ``step``, they give the data position
     recovery: bool = False  # kept only until there is a later checkpoint, or the run ends

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trainer.checkpoint.adapter import write_adapter
 from trainer.checkpoint.contents import ADAPTER_FOLDER, MODEL_FOLDER
-from trainer.checkpoint.folder import Manifest, Progress, RunFolder, read_manifest, writing
+from trainer.checkpoint.folder import Counters, Manifest, RunFolder, read_manifest, writing
 from trainer.checkpoint.pretrained import write_pretrained
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
@@ -41,7 +41,7 @@ def on_first_rank(world: World, action: Callable[[], T]) -> T:
 def describe(rank: Rank, step: int, identity: dict[str, Any]) -> Manifest:
     """The manifest that a checkpoint would have now."""
     progress = {
-        name: Progress(optimizer_steps=optimizer.steps, rounds=role.rounds, skipped=role.skipped)
+        name: Counters(optimizer_steps=optimizer.steps, rounds=role.rounds, skipped=role.skipped)
         for name, role, optimizer in _learners(rank)
     }
     return Manifest(
