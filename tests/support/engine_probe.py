@@ -1,10 +1,11 @@
 """One rank that puts an engine through its cycle and writes down what it saw: ``JOB.json OUT.pt``.
 
-It runs in a process of its own, because vLLM patches torch and never gives its memory back.
+It runs in a process of its own, because vLLM patches torch.
 """
 
 import shutil
 import sys
+import weakref
 from pathlib import Path
 
 import psutil
@@ -54,6 +55,15 @@ def watch_vllm(engine, rollout):
     del scheduler.schedule
     computed = sum(plan.total_num_scheduled_tokens for plan in plans)
     return {"crowded": crowded, "tokens_for_four_equal_prompts_of_100": computed}
+
+
+def limits_of(engine):
+    built = engine.llm.llm_engine.vllm_config
+    return {
+        "max_num_seqs": built.scheduler_config.max_num_seqs,
+        "max_num_batched_tokens": built.scheduler_config.max_num_batched_tokens,
+        "gpu_memory_utilization": built.cache_config.gpu_memory_utilization,
+    }
 
 
 def watch_children(rank):
@@ -197,16 +207,22 @@ def main(events):
     step.run()
     seen["step"] = step_metrics(step, 1.0)
     if rollout.name == "vllm":
+        seen["limits"] = limits_of(engine)
+        first_model, engines = weakref.ref(engine.llm.apply_model(lambda model: model)[0]), []
+        del step, engine
+        for sequences in (4, rollout.max_num_seqs):
+            rank.configure(config.with_values({"actor_rollout_ref.rollout.max_num_seqs": sequences}))
+            unlink_own_segments()
+            engines.append((limits_of(rank.engine)["max_num_seqs"], rank.meter.gpu and used()))
+        engine = rank.engine
+        engine.load(rank.actor_weights())
+        responses = generate()
+        engine.sleep()
+        seen["replaced"] = {"engines": engines, "gap": gap(responses), "first_is_gone": first_model() is None}
         try:
             engine.load(pair for pair in first_weights if pair[0] != "model.norm.weight")
         except RunError as error:
             seen["missed_weight"] = str(error)
-        built = engine.llm.llm_engine.vllm_config
-        seen["limits"] = {
-            "max_num_seqs": built.scheduler_config.max_num_seqs,
-            "max_num_batched_tokens": built.scheduler_config.max_num_batched_tokens,
-            "gpu_memory_utilization": built.cache_config.gpu_memory_utilization,
-        }
     if rollout.name == "sglang" and world.size == 1:  # a pair's engine is left running, to end with its rank
         seen["exhausted"] = exhaust_sglang(engine)
     if world.rank == 0:

@@ -8,7 +8,7 @@ from trainer.config.load import load_job
 from trainer.config.rehearsal import Rehearsal
 from trainer.config.roles import batching, phases, roles
 from trainer.pretrained.model_config import load_shape
-from trainer.rollout.settings import engine_settings
+from trainer.rollout.settings import engine_settings, process_settings
 from trainer.specs.families import Shape
 from trainer.specs.phases import BATCHING_KEYS, PHASE_ROLE, UPDATES
 from tuner.estimate.memory.model import MemoryModel
@@ -24,7 +24,7 @@ from tuner.space.space import Space
 from tuner.trials.protocol import Outcome, PhaseResult
 
 JOBS = Path(__file__).parents[2] / "benchmarks/jobs"
-START_SECONDS = 25.0
+START_SECONDS, REBUILD_SECONDS = 25.0, 10.0
 
 
 def make_space(job="ppo-1.5b", *overrides, space="default", emulate=None):
@@ -55,7 +55,7 @@ class SimulatedPool:
         self.fault = fault or (lambda request: None)
         self.slowdown = slowdown or (lambda request: 1.0)
         self.model, self.random = MemoryModel(self.shapes, card_gib), random.Random(0)
-        self.now, self.starts, self.requests, self._engine = 0.0, 0, [], None
+        self.now, self.starts, self.requests, self._warm = 0.0, 0, [], None
 
     def clock(self):
         return self.now
@@ -65,13 +65,16 @@ class SimulatedPool:
 
     def run(self, request, log, *, fresh=False, on_phase=None):
         self.requests.append(request)
-        start = START_SECONDS * (fresh or self._engine != engine_settings(request.config))
+        if fresh or not self._warm or process_settings(self._warm) != process_settings(request.config):
+            start = START_SECONDS
+        else:
+            start = REBUILD_SECONDS * (engine_settings(self._warm) != engine_settings(request.config))
         deadline = math.inf if request.time_limit is None else self.now + request.time_limit
         self.now, self.starts = self.now + start, self.starts + bool(start)
         outcome = self.fault(request) or self._serve(request)
         if self.now > deadline:
             self.now, outcome = deadline, Outcome(status="interrupted", cause="Out of time.")
-        self._engine = engine_settings(request.config) if outcome.status == "ok" else None
+        self._warm = request.config if outcome.status == "ok" else None
         return outcome.model_copy(update={"start_seconds": start})
 
     def needs(self, config):

@@ -79,3 +79,7 @@ class Engine(ABC):
     @abstractmethod
     def sleep(self) -> None:
         """Give the memory back. The weights are lost."""
+
+    def close(self) -> None:
+        """While asleep, make way for another engine. Only one with ``rebuild_keys`` is asked to."""
+        raise NotImplementedError

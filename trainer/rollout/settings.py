@@ -20,12 +20,20 @@ def is_greedy(sampling: Sampling) -> bool:
 
 
 def engine_settings(config: Config) -> tuple[str, ...]:
-    """The engine and those of its settings that only a new process can change, in a form that compares."""
+    """All that the engine is built with, in a form that compares. A change takes a new engine."""
     spec = engine_spec(config)
-    values = [config.value(f"{ROLLOUT}.{name}") for name in ("name", *spec.restart_keys)]
-    if "decode_burst" in spec.keys:  # its length may change, but without bursts the scheduler is another
-        values.append(config.actor_rollout_ref.rollout.decode_burst > 1)
-    return tuple(json.dumps(value, sort_keys=True) for value in values)
+    # A burst's length may change, but without bursts the scheduler is another.
+    in_bursts = "decode_burst" in spec.keys and config.actor_rollout_ref.rollout.decode_burst > 1
+    return *process_settings(config), *_values(config, spec.rebuild_keys), str(in_bursts)
+
+
+def process_settings(config: Config) -> tuple[str, ...]:
+    """Those of the ``engine_settings`` that only a new process can change."""
+    return _values(config, ("name", *engine_spec(config).restart_keys))
+
+
+def _values(config: Config, names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(json.dumps(config.value(f"{ROLLOUT}.{name}"), sort_keys=True) for name in names)
 
 
 def engine_is_installed(config: Config) -> bool:

@@ -28,6 +28,7 @@ from trainer.rollout.settings import is_greedy, temperature_of
 from trainer.rollout.vllm_activity import EngineCollectives, cache_tokens, watching
 from trainer.rollout.vllm_decoding import burst_arguments, graph_sizes
 from trainer.rollout.vllm_emulation import mirrored_peers
+from trainer.rollout.vllm_shutdown import shut_down
 
 #: Features that some versions of vLLM have and switch on.
 _SWITCHED_OFF = {
@@ -114,6 +115,9 @@ class VllmEngine(Engine):
             self.llm.sleep(level=2)
         else:
             self.llm.reset_prefix_cache()
+
+    def close(self) -> None:
+        shut_down(self.llm)
 
     def _finish(self, settings: Rollout, heartbeat: Callable[[], None]) -> dict[str, Any]:
         """Step until every request has ended, and return their outputs by name."""

@@ -18,6 +18,7 @@ from trainer.parallel.sharding import whole_tensors
 from trainer.parallel.world import World
 from trainer.rewards.function import RewardProcess
 from trainer.rollout.engine import Engine
+from trainer.rollout.settings import engine_settings
 from trainer.runtime.inputs import Inputs
 from trainer.runtime.role import Role
 from trainer.runtime.startup import compute_dtype
@@ -44,17 +45,19 @@ class Rank:
         wants_liger = self.meter.gpu and config.actor_rollout_ref.model.use_liger
         if wants_liger and not has_fast_kernels(world.device, "liger_kernel"):
             log.warning("Norm, rotary and SwiGLU run unfused: fusing needs liger-kernel and Ampere or newer.")
-        # The engine comes first, because it sizes its cache by what is free.
-        self.engine = self._start_engine()
-        self.meter.sampler.include(self.engine.processes)
-        self.meter.note_sleeping_engine()
-        self.meter.withhold(0.0)
         self.roles: dict[RoleName, Role] = {}
+        self.engine = self._start_engine()
         self.configure(config)
 
     def configure(self, config: Config) -> None:
-        """Take other speed knobs, except the engine's. A model that must be sharded anew is loaded anew."""
+        """Take other speed knobs. A model that must be sharded anew is loaded anew.
+
+        Under a new engine all models are. The engine's ``process_settings`` must stay the same.
+        """
+        new_engine = engine_settings(config) != engine_settings(self.config)
         self.config, wanted = config, roles(config)
+        if new_engine:
+            self._replace_engine()
         kept = {name: role for name, role in self.roles.items() if role.accepts(wanted[name])}
         kept = {name: role for name, role in kept.items() if wanted[name].held_by in kept}
         if len(kept) < len(self.roles):
@@ -94,10 +97,21 @@ class Rank:
         self.reward_process.close()
         self.meter.sampler.close()
 
+    def _replace_engine(self) -> None:
+        self.engine.close()
+        self.roles = {}
+        del self.engine
+        gc.unfreeze()
+        gc.collect()
+        self.engine = self._start_engine()
+
     def _start_engine(self) -> Engine:
+        """Call it before any model is on the GPU, because an engine sizes its cache by what is free."""
         adapter: type[Engine] = resolve_name(engine_spec(self.config).adapter)
         threads = torch.get_num_threads()
         gpu_fraction = self.meter.gpu.target_fraction if self.meter.gpu else 1
-        engine = adapter(self.config, self.inputs.sources["actor"], self.world, self.dtype, gpu_fraction)
+        with self.meter.starting_engine():
+            engine = adapter(self.config, self.inputs.sources["actor"], self.world, self.dtype, gpu_fraction)
         torch.set_num_threads(threads)  # vLLM lowers it
+        self.meter.sampler.include(engine.processes)
         return engine

@@ -14,8 +14,10 @@ class EngineSpec:
     adapter: str
     #: The package that it imports, which is also the name of our extra. None if it is always installed.
     package: str | None = None
-    #: The keys that it obeys beside the sampling settings, and those that only a new process can change.
+    #: The keys that it obeys beside the sampling settings.
     keys: tuple[str, ...] = ()
+    #: Of those, the ones whose change takes a new engine in the same process, and a new process.
+    rebuild_keys: tuple[str, ...] = ()
     restart_keys: tuple[str, ...] = ()
     uses_triton: bool = False
     #: Whether an emulated rank can run its slice of a tensor-parallel engine alone.
@@ -62,24 +64,16 @@ class EngineSpec:
     not_free_messages: tuple[str, ...] = ()
 
 
-_VLLM_RESTART_KEYS = (
+#: What vLLM and SGLang size their cache, their buffers and their CUDA graphs by, once.
+_SIZING_KEYS = (
     "gpu_memory_utilization",
     "max_num_batched_tokens",
     "max_num_seqs",
     "enforce_eager",
     "enable_prefix_caching",
-    "tensor_model_parallel_size",
-    "engine_kwargs.vllm",
 )
-_SGLANG_RESTART_KEYS = (
-    "gpu_memory_utilization",
-    "max_num_batched_tokens",
-    "max_num_seqs",
-    "enforce_eager",
-    "enable_prefix_caching",
-    "tensor_model_parallel_size",
-    "engine_kwargs.sglang",
-)
+_VLLM_RESTART_KEYS = ("tensor_model_parallel_size", "engine_kwargs.vllm")  # they may change process groups
+_SGLANG_RESTART_KEYS = (*_SIZING_KEYS, "tensor_model_parallel_size", "engine_kwargs.sglang")
 
 #: By the value of ``actor_rollout_ref.rollout.name``.
 ENGINES = {
@@ -87,8 +81,9 @@ ENGINES = {
         "vLLM",
         "trainer.rollout.vllm:VllmEngine",
         package="vllm",
-        keys=(*_VLLM_RESTART_KEYS, "decode_burst", "calculate_log_probs"),
-        restart_keys=_VLLM_RESTART_KEYS,  # docs/spaces.md says why an engine is never replaced
+        keys=(*_SIZING_KEYS, *_VLLM_RESTART_KEYS, "decode_burst", "calculate_log_probs"),
+        rebuild_keys=_SIZING_KEYS,
+        restart_keys=_VLLM_RESTART_KEYS,
         uses_triton=True,
         emulates_slice=True,
         preallocates=True,

@@ -49,9 +49,13 @@ class Gpu:
         """Occupy what the target GPU lacks, and ``headroom_gib`` more."""
         size = self._total - self._target + int(headroom_gib * GIB)
         if size != self.withheld:
-            self._ballast = self._ballast.new_empty(0)
-            torch.cuda.empty_cache()
+            self.release()
             self._ballast = self._ballast.new_empty(size)
+
+    def release(self) -> None:
+        """Withhold nothing, and give torch's cache back."""
+        self._ballast = self._ballast.new_empty(0)
+        torch.cuda.empty_cache()
 
     def used(self) -> int | None:
         if self._handle is not None:

@@ -60,11 +60,17 @@ class Meter:
             self.gpu.withhold(headroom_gib)
             self._events.send("gpu", uuid=self.gpu.uuid, withheld_gib=self.gpu.withheld / GIB)
 
-    def note_sleeping_engine(self) -> None:
-        """Call when the GPU holds only the sleeping engine, whose pool torch goes on counting."""
+    @contextmanager
+    def starting_engine(self) -> Iterator[None]:
+        """The block builds an engine on an empty GPU and leaves it asleep. torch goes on counting its pool."""
+        if self.gpu:
+            self.gpu.release()
+            self._events.send("gpu", uuid=self.gpu.uuid, withheld_gib=0.0)
+        yield
         if self.gpu:
             torch.cuda.empty_cache()
             self._engine_pool = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        self.withhold(0.0)
 
     def heartbeat(self) -> None:
         """Show the supervisor progress. Cheap enough to call for every token."""

@@ -3,9 +3,11 @@
 import re
 import statistics
 from collections.abc import Callable, Collection, Sequence
+from itertools import pairwise
 
+from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.rollout.settings import engine_settings
+from trainer.rollout.settings import engine_settings, process_settings
 from tuner.records import Knobs, StudyRecord, TrialRecord
 from tuner.space.space import Space
 
@@ -14,8 +16,8 @@ MIN_ROUNDS = 2
 CLOSING_SECONDS = 5.0
 #: A confirmation run times a step of up to twice these seconds whole, and these seconds of a longer one.
 CONFIRMED_SECONDS = 20.0
-#: Seconds to start the workers and to try one phase, until a trial has timed them.
-_GUESSES = {"cuda": (45.0, 3.0), "cpu": (10.0, 1.0)}
+#: Seconds to start the workers, to replace their engine and to try one phase, until a trial has timed them.
+_GUESSES = {"cuda": (45.0, 12.0, 3.0), "cpu": (10.0, 10.0, 1.0)}
 _UNITS = {"h": 3600, "m": 60, "s": 1}
 
 
@@ -34,27 +36,39 @@ def show_duration(seconds: float) -> str:
 
 
 class Durations:
-    """The seconds that trials and restarts take, going by the trials so far."""
+    """The seconds that trials, restarts and new engines take, going by the trials so far."""
 
     def __init__(self, space: Space, trials: Sequence[TrialRecord]) -> None:
-        self._space, self.warm = space, None
-        self.start, self.phase = _GUESSES[space.job.trainer.device]
+        self._space = space
+        self.warm: Knobs | None = None  # the config that the workers last ran
+        self.start, self.rebuild, self.phase = _GUESSES[space.job.trainer.device]
         ran = [trial for trial in trials if len(trial.phases) > len(trial.reused) or trial.status != "ok"]
         for trial in ran:
-            engine = self.engine(trial.knobs)
-            self.start = (engine != self.warm and trial.start_seconds) or self.start
-            self.warm = engine if trial.step_seconds else None  # a failure ends the workers
+            if self._differ(process_settings, self.warm, trial.knobs):
+                self.start = trial.start_seconds or self.start
+            elif self._differ(engine_settings, self.warm, trial.knobs):
+                self.rebuild = trial.start_seconds or self.rebuild
+            self.warm = trial.knobs if trial.step_seconds else None  # a failure ends the workers
         times = [
             (t.seconds - t.start_seconds) / (len(t.phases) - len(t.reused)) for t in ran if t.step_seconds
         ]
         self.phase = statistics.median(times or [self.phase])
 
     def engine(self, knobs: Knobs) -> object:
-        """Equal for configs that the same workers can run."""
+        """Equal for configs that the same engine can run."""
         return engine_settings(self._space.config(knobs))
 
+    def switch(self, before: Knobs | None, after: Knobs) -> float:
+        """The seconds until workers that ran one config are ready for another."""
+        if self._differ(process_settings, before, after):
+            return self.start
+        return self.rebuild * self._differ(engine_settings, before, after)
+
     def trial(self, knobs: Knobs, phases: Collection[str]) -> float:
-        return len(phases) * self.phase + self.start * (bool(phases) and self.engine(knobs) != self.warm)
+        return len(phases) * self.phase + self.switch(self.warm, knobs) if phases else 0.0
+
+    def _differ(self, settings: Callable[[Config], object], before: Knobs | None, after: Knobs) -> bool:
+        return before is None or settings(self._space.config(before)) != settings(self._space.config(after))
 
 
 class Budget:
@@ -95,9 +109,9 @@ class Budget:
         return durations.start + (len(self._space.phases) + 2) * durations.phase
 
     def confirmation(self, contenders: Sequence[Knobs], rounds: int) -> float:
-        """The seconds of so many rounds of confirmation runs, restarts and their warm-ups included."""
+        """The seconds of so many rounds of confirmation runs, with any new engines and their warm-ups."""
         durations = self.durations
-        restarts = 2 * (len(set(map(durations.engine, contenders))) - 1)
+        switches = 2 * sum(durations.switch(*pair) for pair in pairwise(contenders))
         best = self._study.best_trial
         steps = len(contenders) * ((best and best.step_seconds) or self.estimated_step) * self.part
-        return steps * (rounds + 0.5 * bool(restarts)) + restarts * durations.start
+        return steps * (rounds + 0.5 * bool(switches)) + switches

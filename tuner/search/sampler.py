@@ -87,7 +87,7 @@ def propose(selection: Selection, generator: random.Random) -> Knobs | None:
     """The untried config with the best expected gain per second, or None if no such config may fit.
 
     The candidates are the best config under the models' means and under a draw from them, each both with any
-    engine and with the present one, which needs no restart.
+    engine and with the present one, which is already built.
     """
     models, space = selection.models, selection.space
     start = selection.combination or space.start
@@ -97,11 +97,11 @@ def propose(selection: Selection, generator: random.Random) -> Knobs | None:
         phases = (models.predict(phase, best) for phase in space.phases)
         near = all(phase.need_gib < most and not phase.ruled_out for phase in phases)
         return best if near and models.may_run(best) and models.seen.is_new(best) else None
-    restarting = [key for key in space.values if KNOBS[key].restarts_engine(space.job)]
-    restarts = any(best[key] != start[key] for key in restarting)
-    warm = Optimizer(models, held=restarting).best(start) if restarts else best
+    engine_keys = [key for key in space.values if KNOBS[key].replaces_engine(space.job)]
+    replaces = any(best[key] != start[key] for key in engine_keys)
+    warm = Optimizer(models, held=engine_keys).best(start) if replaces else best
     candidates = [best, warm]
-    for base, held in ((best, []), (warm, restarting)):
+    for base, held in ((best, []), (warm, engine_keys)):
         drawn = Optimizer(models, generator.uniform(0, 1), generator, held)
         candidates.append(drawn.best(base, layouts=False))
     new = [knobs for knobs in candidates if _may_try(models, knobs) and models.seen.unknown(knobs)]

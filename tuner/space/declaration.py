@@ -109,9 +109,10 @@ class Knob:
         """Whether this job's loss makes it no knob at all, so that it must keep the user's value."""
         return self.key in _MICRO_BATCH_KEYS and loss_spec(config).depends_on_micro_batch
 
-    def restarts_engine(self, config: Config) -> bool:
-        """Whether a change takes new worker processes. The engine's spec says which keys do."""
-        return self.key.removeprefix(f"{ROLLOUT}.") in engine_spec(config).restart_keys
+    def replaces_engine(self, config: Config) -> bool:
+        """Whether a change takes a new engine. The engine's spec says which keys do."""
+        spec = engine_spec(config)
+        return self.key.removeprefix(f"{ROLLOUT}.") in (*spec.rebuild_keys, *spec.restart_keys)
 
     @property
     def group_key(self) -> str:

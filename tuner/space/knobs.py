@@ -1,7 +1,7 @@
 """Every knob, declared once: its key, its phases, its grid and its effect on memory.
 
 The search, ``tuner plan``, the step-down after an OOM and the export to verl all read these declarations.
-Whether a change restarts the workers follows from the engine's spec: see ``Knob.restarts_engine``.
+Whether a change takes a new engine follows from the engine's spec: see ``Knob.replaces_engine``.
 """
 
 import math

@@ -12,6 +12,7 @@ from trainer.config.rehearsal import Lengths
 from trainer.config.roles import output_columns, phases
 from trainer.errors import RunError
 from trainer.rewards.scoring import collect_scores
+from trainer.rollout.engine import Engine
 from trainer.rollout.generation import BatchRequest
 from trainer.rollout.settings import is_greedy
 from trainer.rollout.synthetic import SyntheticRollouts
@@ -58,7 +59,7 @@ class TrialExecutor:
 
     def __init__(self, rank: Rank, events: Events) -> None:
         self._rank, self._events = rank, events
-        self._engine_is_warm = False
+        self._warm_engines: WeakSet[Engine] = WeakSet()
         self._warm_roles: WeakSet[Role] = WeakSet()
         self._timed: set[str] = set()
         self._generation = GenerationTrials(rank)
@@ -79,7 +80,7 @@ class TrialExecutor:
             self._warm_engine(step)
         step.run_phase(Phase.UPDATE_WEIGHTS)
         lengths, note = self._generation.real_lengths(step, self._rates(request), request.rollout_seconds)
-        self._engine_is_warm = True
+        self._warm_engines.add(self._rank.engine)
         self._events.send("lengths", lengths=lengths.model_dump(), note=note)
 
     def _trial(self, request: TrialRequest) -> None:
@@ -149,7 +150,7 @@ class TrialExecutor:
         with rank.meter.phase(Phase.SAVE_CHECKPOINT) as cost:
             rehearse_save(rank)
         self._send(0, Phase.SAVE_CHECKPOINT, result_of(cost))
-        self._engine_is_warm = True
+        self._warm_engines.add(self._rank.engine)
 
     def _fill_engine_as_validation_does(self) -> None:
         """Sample a few tokens for as many sequences as a whole validation runs at once.
@@ -217,7 +218,7 @@ class TrialExecutor:
 
     def _warm_engine(self, step: Step) -> None:
         """Generate a few tokens, because the first requests compile the sampler's kernels."""
-        if self._engine_is_warm:
+        if self._rank.engine in self._warm_engines:
             return
         rank, config = self._rank, self._rank.config
         step.run_phase(Phase.UPDATE_WEIGHTS)
@@ -229,7 +230,7 @@ class TrialExecutor:
         with rank.meter.phase(Phase.GEN):
             synthetic_rollouts(rank, lengths).generate(dataclasses.replace(step.request, key="warm-up"))
             rank.engine.sleep()
-        self._engine_is_warm = True
+        self._warm_engines.add(self._rank.engine)
 
     def _warm_reward(self, step: Step) -> None:
         """Start the reward function's process, which a real run pays for only once."""

@@ -9,7 +9,7 @@ from typing import Self
 
 from trainer.config.schema import Config
 from trainer.errors import RunError
-from trainer.rollout.settings import engine_settings
+from trainer.rollout.settings import process_settings
 from tuner.launch.cluster import Cluster
 from tuner.launch.launcher import Launcher
 from tuner.launch.node import Task
@@ -44,7 +44,7 @@ class WorkerPool:
         A failed trial is returned as an outcome. Only bad input, a lost node and an interrupt are raised.
         ``on_phase`` is told the first rank's phase several times a second.
         """
-        needs = _process_settings(request)
+        needs = _fixed_settings(request)
         fresh = fresh or needs != self._built_for
         self._built_for = None
         try:
@@ -93,7 +93,7 @@ def _worker_command(config: Config) -> list[str]:
     return module_command("tuner.trials.worker", config.actor_rollout_ref.rollout.name)
 
 
-def _process_settings(request: TrialRequest) -> Hashable:
+def _fixed_settings(request: TrialRequest) -> Hashable:
     """All that a worker cannot change once it has served a request."""
     config, rehearsal = request.config, request.rehearsal.model_copy(update={"lengths": None})
-    return engine_settings(config), config.trainer.device, config.world_size, rehearsal.model_dump_json()
+    return process_settings(config), config.trainer.device, config.world_size, rehearsal.model_dump_json()

@@ -161,6 +161,16 @@ def test_vllm_does_not_go_on_without_a_weight(probe, setup):
     assert "no value for model.norm.weight" in probe(setup)["missed_weight"]
 
 
+@pytest.mark.parametrize("setup", [*BURSTS, *STOCK, case("vllm", "cuda"), *PAIRS[:2]])
+def test_vllm_is_replaced_in_its_process_and_leaves_nothing_behind(probe, setup):
+    seen = probe(setup)["replaced"]
+    (first, used_gib), (second, used_later_gib) = seen["engines"]
+    assert (first, second, seen["first_is_gone"]) == (4, LIMITS["max_num_seqs"], True)
+    assert seen["gap"] < (0.05 if setup.device == "cuda" else 1e-4)
+    if setup.device == "cuda" and setup.ranks == 1:
+        assert used_later_gib - used_gib < 0.05
+
+
 @pytest.mark.parametrize("setup", [*BURSTS, case("vllm", "cpu", 2, 8)])
 def test_bursts_give_stock_vllm_s_tokens_and_log_probs_in_fewer_calls(probe, setup):
     ours, stock = (probe(each)["crowded"] for each in (setup, replace(setup, ranks=1, burst=1)))

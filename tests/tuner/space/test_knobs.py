@@ -57,8 +57,8 @@ def test_the_memory_model_agrees_with_each_declared_saving(space):
 
 
 @pytest.mark.parametrize("engine", ["vllm", "hf"])
-def test_a_knob_restarts_the_engine_exactly_if_the_workers_would(space, engine):
+def test_a_knob_replaces_the_engine_exactly_if_the_workers_would(space, engine):
     job = space.job.with_values({"actor_rollout_ref.rollout.name": engine})
     for key, values in space.values.items():
         other = job.with_values({key: next(value for value in values if value != job.value(key))})
-        assert KNOBS[key].restarts_engine(job) == (engine_settings(other) != engine_settings(job)), key
+        assert KNOBS[key].replaces_engine(job) == (engine_settings(other) != engine_settings(job)), key
