@@ -62,7 +62,7 @@ class Meter:
 
     @contextmanager
     def starting_engine(self) -> Iterator[None]:
-        """The block builds an engine on an empty GPU and leaves it asleep. torch goes on counting its pool."""
+        """The block builds an engine on an empty GPU, and leaves it asleep. torch still counts its pool."""
         if self.gpu:
             self.gpu.release()
             self._events.send("gpu", uuid=self.gpu.uuid, withheld_gib=0.0)
