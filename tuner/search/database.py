@@ -22,6 +22,8 @@ from tuner.space.space import Space
 _OWN_ATTRIBUTE = "memory_kind"
 _OWN_TRIALS = """SELECT trial_id FROM trials JOIN studies USING (study_id)
     JOIN trial_user_attributes USING (trial_id) WHERE study_name = ? AND key = ? ORDER BY number"""
+_RENUMBER = """UPDATE trials SET number = (SELECT COUNT(*) FROM trials AS earlier
+    WHERE earlier.study_id = trials.study_id AND earlier.trial_id < trials.trial_id)"""
 _ATTRIBUTE = "REPLACE INTO trial_{}_attributes (trial_id, key, value_json) VALUES (?, ?, ?)"
 _PARAMETER = (
     "REPLACE INTO trial_params (trial_id, param_name, param_value, distribution_json) VALUES (?, ?, ?, ?)"
@@ -38,8 +40,10 @@ def sync_database(file: Path, study: StudyRecord, space: Space, first: int = 0) 
     with _reported(file):
         if not file.exists():
             _create(file, study.name)
-        stored = _open(_storage(file), study.name)
+        stored = _open(file, study.name)
         with closing(sqlite3.connect(file)) as connection, connection:
+            if not study.trials:  # it may be starting anew
+                _delete_own_trials(connection, study.name)
             known = len(connection.execute(_OWN_TRIALS, (study.name, _OWN_ATTRIBUTE)).fetchall())
             trials = {t.number: frozen(t, study, parameters) for t in study.trials[min(first, known) :]}
             for record in study.trials[known:]:
@@ -61,24 +65,18 @@ def sync_database(file: Path, study: StudyRecord, space: Space, first: int = 0) 
                         connection.execute(_PARAMETER, (ids[number], key, value, distribution_to_json(shape)))
 
 
-def forget_trials(file: Path, name: str) -> None:
-    """Remove the search's own trials, for a study that starts anew. What the user has added stays."""
-    if not file.exists():
-        return
-    with _reported(file):
-        storage = _storage(file)
-        old = _open(storage, name)
-        attributes, others = old.user_attrs, [t for t in old.trials if _OWN_ATTRIBUTE not in t.user_attrs]
-        if len(others) == len(old.trials):
-            return
-        notes = storage.get_study_system_attrs(storage.get_study_id_from_name(name))  # a dashboard's
-        optuna.delete_study(study_name=name, storage=storage)  # Optuna cannot delete single trials
-        new = _open(storage, name)
-        for key, value in attributes.items():
-            new.set_user_attr(key, value)
-        for key, value in notes.items():
-            storage.set_study_system_attr(storage.get_study_id_from_name(name), key, value)
-        new.add_trials(others)
+def _delete_own_trials(connection: sqlite3.Connection, name: str) -> None:
+    """Optuna cannot delete single trials, and expects those that are left to be numbered from 0."""
+    ids = connection.execute(_OWN_TRIALS, (name, _OWN_ATTRIBUTE)).fetchall()
+    for table in (
+        "trial_params",
+        "trial_values",
+        "trial_user_attributes",
+        "trial_system_attributes",
+        "trials",
+    ):
+        connection.executemany(f"DELETE FROM {table} WHERE trial_id = ?", ids)
+    connection.execute(_RENUMBER)
 
 
 @contextmanager
@@ -94,19 +92,16 @@ def _reported(file: Path) -> Iterator[None]:
         ) from error
 
 
-def _open(storage: optuna.storages.RDBStorage, name: str) -> optuna.Study:
-    return optuna.create_study(study_name=name, storage=storage, direction="maximize", load_if_exists=True)
-
-
 def _create(file: Path, name: str) -> None:
     """Create the database atomically. Optuna makes its tables in several transactions."""
     draft = file.with_name(f".{file.name}.tmp")
     draft.unlink(missing_ok=True)
-    _open(_storage(draft), name)
+    _open(draft, name)
     draft.replace(file)
 
 
-def _storage(file: Path) -> optuna.storages.RDBStorage:
+def _open(file: Path, name: str) -> optuna.Study:
     # Given a connection, SQLAlchemy never parses the path, and without a pool it keeps no file open.
     options = {"creator": lambda: sqlite3.connect(file), "poolclass": NullPool}
-    return optuna.storages.RDBStorage("sqlite:///", engine_kwargs=options, skip_compatibility_check=True)
+    storage = optuna.storages.RDBStorage("sqlite:///", engine_kwargs=options, skip_compatibility_check=True)
+    return optuna.create_study(study_name=name, storage=storage, direction="maximize", load_if_exists=True)

@@ -14,7 +14,7 @@ from trainer.system.files import claim_folder, replace_file
 from tuner import records
 from tuner.records import StudyRecord, TrialRecord, load_study, save_study, save_summary, without_secrets
 from tuner.report.page import check_report
-from tuner.search.database import forget_trials, sync_database
+from tuner.search.database import sync_database
 from tuner.search.identity import differences, space_checksum
 from tuner.search.ownership import check_best, check_table, check_unused, write_best
 from tuner.space.definition import Definition
@@ -130,7 +130,6 @@ def _study_to_run(path: Path, new: StudyRecord, space: Definition) -> StudyRecor
     check_best(path, old)
     if anew:
         (path / _RUNNING_FILE).unlink(missing_ok=True)
-        forget_trials(path / records.DATABASE_FILE, old.name)
         study = new.model_copy(update={"name": old.name})
     else:
         current = {name: getattr(new, name) for name in ("job", "source", "command", "inputs")}

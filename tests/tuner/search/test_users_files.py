@@ -146,16 +146,16 @@ def test_what_the_user_added_to_the_database_survives_a_failed_check(folder):
     assert optuna.load_study(study_name="another", storage=storage).user_attrs == {"mine": True}
 
 
-def test_the_users_attributes_survive_a_study_that_starts_anew(tmp_path):
+def test_the_users_attributes_and_trials_survive_a_study_that_starts_anew(tmp_path):
     run(tmp_path, fault=lambda request: Outcome(status="error", cause="KeyError", failed_phase="start"))
     storage = f"sqlite:///{tmp_path / 'study.db'}"
-    optuna.load_study(study_name=None, storage=storage).set_user_attr("ticket", 12)
+    failed = optuna.load_study(study_name=None, storage=storage)
+    failed.set_user_attr("ticket", 12)
+    failed.add_trial(optuna.trial.create_trial(value=1.0, user_attrs={"status": "mine"}))
     run(tmp_path)
     stored = optuna.load_study(study_name=None, storage=storage)
-    assert (stored.user_attrs, [t.user_attrs["status"] for t in stored.trials]) == (
-        {"ticket": 12},
-        ["ok"] * 2,
-    )
+    assert stored.user_attrs == {"ticket": 12}
+    assert [(t.number, t.user_attrs["status"]) for t in stored.trials] == [(0, "mine"), (1, "ok"), (2, "ok")]
 
 
 def files_with(text, folder):
