@@ -102,6 +102,7 @@ class SpaceRecord(BaseModel):
     phases: dict[str, list[str]]  # the phases whose time or memory each key changes
     response_length: LogNormal | None = None  # the distribution that the space states
     tune_for: str | None = None  # the space's setting. None in an older study, which tuned for this trainer
+    checksum: str | None = None  # of what the user chose of the space. None in an older study
 
 
 class TrialRecord(BaseModel):

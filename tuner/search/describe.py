@@ -14,6 +14,7 @@ from trainer.specs.engines import ENGINES
 from trainer.specs.formats import stored_shape
 from tuner.hardware import host_memory_gib, list_gpus
 from tuner.records import Contents, Hardware, JobSource, Method, SpaceRecord, StudyRecord
+from tuner.search.identity import space_checksum
 from tuner.space.definition import Settings
 from tuner.space.space import Space
 
@@ -90,6 +91,7 @@ def new_study(
             phases={key: space.phases_of(key) for key in space.values},
             response_length=space.definition.settings.response_length,
             tune_for=space.definition.settings.tune_for,
+            checksum=space_checksum(space.definition),
         ),
         job=space.job,
         source=source,

@@ -15,7 +15,7 @@ from tuner import records
 from tuner.records import StudyRecord, TrialRecord, load_study, save_study, save_summary, without_secrets
 from tuner.report.page import check_report
 from tuner.search.database import sync_database
-from tuner.search.identity import differences, space_checksum
+from tuner.search.identity import differences
 from tuner.search.ownership import check_best, check_table, check_unused, write_best
 from tuner.space.definition import Definition
 from tuner.space.space import Space
@@ -24,8 +24,6 @@ log = logging.getLogger(__name__)
 
 #: The running trial as it will be recorded if the search is killed.
 _RUNNING_FILE = ".running.json"
-#: The checksum of what the user chose of the space, which tells their changes from those of a new release.
-_SPACE_FILE = ".space.sha256"
 
 
 class StudyFolder:
@@ -105,7 +103,6 @@ def open_folder(
         raise RunError(f"Cannot write to the study's folder {path}: {error.strerror}.") from error
     with lock:
         folder = StudyFolder(path, _study_to_run(path, new, space.definition), space, elapsed)
-        replace_file(path / _SPACE_FILE, space_checksum(space.definition) + "\n")
         folder.add_interrupted()
         folder.sync()
         yield folder
@@ -122,7 +119,7 @@ def _study_to_run(path: Path, new: StudyRecord, space: Definition) -> StudyRecor
     old = load_study(path)
     # A study that holds only errors starts anew, since the user may have fixed their cause.
     anew = not old.trials or (old.state == "failed" and all(t.step_seconds is None for t in old.trials))
-    if not anew and (lines := differences(old, new, space, _stored_checksum(path))):
+    if not anew and (lines := differences(old, new, space)):
         heading = f"{path} holds a study of a different job, space or hardware. Give another --out."
         raise InputError("\n  ".join([heading, *lines]))
     check_report(path)
@@ -134,13 +131,8 @@ def _study_to_run(path: Path, new: StudyRecord, space: Definition) -> StudyRecor
     else:
         current = {name: getattr(new, name) for name in ("job", "source", "command", "inputs")}
         study = without_secrets(old).model_copy(update=current)
+        study.space.checksum = new.space.checksum
         if study.result:
             write_best(path, study.best_config)
     save_study(path, study)
     return study
-
-
-def _stored_checksum(path: Path) -> str | None:
-    """None if the folder has none, as when it is of the first release or was copied without hidden files."""
-    file = path / _SPACE_FILE
-    return file.read_text(errors="replace").strip() if file.is_file() else None

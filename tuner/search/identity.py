@@ -44,15 +44,12 @@ _FREE_SETTINGS = ("finalists", "rounds", "patience")
 _ROLE_SECTIONS: dict[RoleName, str] = {"critic": "critic.", "ref": f"{REF}.", "reward_model": f"{SCORER}."}
 
 
-def differences(old: StudyRecord, new: StudyRecord, space: Definition, checksum: str | None) -> list[str]:
-    """A line for each thing that keeps the trials of a stored study from comparing with new ones.
-
-    ``space`` is the new study's. ``checksum`` is the stored study's ``space_checksum``, if it has one.
-    """
+def differences(old: StudyRecord, new: StudyRecord, space: Definition) -> list[str]:
+    """A line for each thing that keeps a stored study's trials from comparing with new ones in ``space``."""
     was, now = (_setup(study) | _contents(study) for study in (old, new))
     # The grids follow the job and the GPU, so they differ whenever those do.
     found = [*_job_differences(old, new), *_differing(was, now)]
-    found = found or _space_differences(old, new, space, checksum)
+    found = found or _space_differences(old, new, space)
     return [f"{name}: {_shown(there)} there, {_shown(here)} now" for name, there, here in found]
 
 
@@ -63,14 +60,12 @@ def space_checksum(space: Definition) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _space_differences(
-    old: StudyRecord, new: StudyRecord, space: Definition, checksum: str | None
-) -> list[tuple[str, Any, Any]]:
+def _space_differences(old: StudyRecord, new: StudyRecord, space: Definition) -> list[tuple[str, Any, Any]]:
     """How the spaces differ, if the user made them differ. Otherwise the study keeps its stored one."""
-    if checksum == space_checksum(space):
+    if old.space.checksum == space_checksum(space):
         return []
     found = list(_differing(_space(old), _space(new)))
-    if checksum is None and old.space.name == space.name:
+    if old.space.checksum is None and old.space.name == space.name:
         # Only the name is known of the space that it began with, so what the user's file states is compared.
         found = [each for each in found if _is_stated(space, *each)]
     return [(f"the space's {key}", there, here) for key, there, here in found]

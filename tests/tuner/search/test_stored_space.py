@@ -10,7 +10,7 @@ from trainer.config.rehearsal import Rehearsal
 from trainer.errors import InputError
 from trainer.specs.families import Shape
 from trainer.specs.formats import FEATURES_OFF
-from tuner.records import load_study
+from tuner.records import load_study, save_study
 from tuner.search.describe import new_study
 from tuner.search.folder import open_folder
 from tuner.space import definition
@@ -59,6 +59,13 @@ def run(folder, knobs, trials=1, more=""):
     return search(folder, space, SimulatedPool(space), trials)
 
 
+def forget_checksum(folder):
+    """Leave the study as the first release wrote it."""
+    study = load_study(folder)
+    study.space.checksum = None
+    save_study(folder, study)
+
+
 def test_the_sample_study_resumes_with_its_stored_grid(tmp_path, later_release):
     stored = {key: tuple(values) for key, values in load_study(SAMPLE).space.values.items()}
     assert resume_sample(tmp_path / "today")[1] == stored
@@ -81,7 +88,7 @@ def test_later_trials_come_from_the_stored_grid(tmp_path, later_release, caplog,
     caplog.set_level("INFO")
     before = run(tmp_path, OWN, more="extends: quick")
     if not has_checksum:
-        (tmp_path / ".space.sha256").unlink()
+        forget_checksum(tmp_path)
     later_release()
     study = run(tmp_path, OWN, trials=2, more="extends: quick\nrounds: 3")
     assert (study.space, study.hardware, len(study.trials)) == (before.space, before.hardware, 2)
@@ -113,7 +120,7 @@ def own_study(tmp_path_factory):
 def test_an_edited_space_file_is_refused(own_study, tmp_path, knobs, more, named, has_checksum):
     folder = shutil.copytree(own_study, tmp_path / "study")
     if not has_checksum:
-        (folder / ".space.sha256").unlink()
+        forget_checksum(folder)
     with pytest.raises(InputError, match=f"the space's {named}"):
         run(folder, knobs, more=more)
 
