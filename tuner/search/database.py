@@ -2,8 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -37,11 +36,13 @@ def sync_database(file: Path, study: StudyRecord, space: Space, first: int = 0) 
     trial is added bare, and its parameters and attributes are written in SQL. That also updates old studies.
     """
     study, parameters = without_secrets(study), Parameters(space)
-    with _reported(file):
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
         if not file.exists():
             _create(file, study.name)
         stored = _open(file, study.name)
         with closing(sqlite3.connect(file)) as connection, connection:
+            connection.execute("PRAGMA secure_delete = ON")  # a cause that is replaced may quote a secret
             if not study.trials:  # it may be starting anew
                 _delete_own_trials(connection, study.name)
             known = len(connection.execute(_OWN_TRIALS, (study.name, _OWN_ATTRIBUTE)).fetchall())
@@ -54,7 +55,6 @@ def sync_database(file: Path, study: StudyRecord, space: Space, first: int = 0) 
                 bare.datetime_start = datetime.now() - timedelta(seconds=record.seconds)
                 stored.add_trial(bare)
             ids = [row[0] for row in connection.execute(_OWN_TRIALS, (study.name, _OWN_ATTRIBUTE))]
-            connection.execute("PRAGMA secure_delete = ON")  # a cause that is replaced may quote a secret
             for number, trial in trials.items():
                 for kind, fields in (("user", trial.user_attrs), ("system", trial.system_attrs)):
                     rows = [(ids[number], key, json.dumps(value)) for key, value in fields.items()]
@@ -63,6 +63,12 @@ def sync_database(file: Path, study: StudyRecord, space: Space, first: int = 0) 
                     if space.active(key, study.trials[number].knobs):
                         value = shape.to_internal_repr(trial.params[key])
                         connection.execute(_PARAMETER, (ids[number], key, value, distribution_to_json(shape)))
+    except (SQLAlchemyError, sqlite3.Error, optuna.exceptions.StorageInternalError) as error:
+        reason = getattr(error.__cause__ or error, "orig", error.__cause__ or error)
+        raise RunError(
+            f"Cannot write {file}: {reason}. Every trial is safe in the study's other files; if this one is "
+            "damaged, delete it and the same command rebuilds it."
+        ) from error
 
 
 def _delete_own_trials(connection: sqlite3.Connection, name: str) -> None:
@@ -77,19 +83,6 @@ def _delete_own_trials(connection: sqlite3.Connection, name: str) -> None:
     ):
         connection.executemany(f"DELETE FROM {table} WHERE trial_id = ?", ids)
     connection.execute(_RENUMBER)
-
-
-@contextmanager
-def _reported(file: Path) -> Iterator[None]:
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    try:
-        yield
-    except (SQLAlchemyError, sqlite3.Error, optuna.exceptions.StorageInternalError) as error:
-        reason = getattr(error.__cause__ or error, "orig", error.__cause__ or error)
-        raise RunError(
-            f"Cannot write {file}: {reason}. Every trial is safe in the study's other files; if this one is "
-            "damaged, delete it and the same command rebuilds it."
-        ) from error
 
 
 def _create(file: Path, name: str) -> None:
