@@ -98,8 +98,7 @@ def controlled_result(study: StudyRecord) -> Result | None:
     result = study.result
     if result is None or result.gain is None or result.best.trial == 0:
         return result
-    confirmations = {record.trial: record for record in study.finals if record.status == "ok"}
-    new, old = confirmations[result.best.trial], confirmations[0]
+    new, old = study.confirmations[result.best.trial], study.confirmations[0]
     unchanged = unchanged_phases(study, new.trial, 0, same_generation=result.pooled_generation)
     drift = machine_drift(new, old, [name for name in unchanged if name in new.repeats[0].phases])
     return without_gain(result, drift) if voids_gain(drift, result.gain) else result

@@ -17,6 +17,7 @@ from trainer.config.secrets import masked, masked_argument, redact
 from trainer.errors import InputError
 from trainer.system.files import replace_file
 from tuner.estimate.time.rates import Links
+from tuner.space.declaration import Knobs, Value
 from tuner.trials.protocol import PhaseResult, Status
 
 FORMAT_VERSION = 1
@@ -28,9 +29,6 @@ LENGTHS_FILE = "lengths.json"
 BEST_FILE = "best.yaml"
 DATABASE_FILE = "study.db"
 
-Value = bool | int | float | None
-#: Full config keys and their values. ``job.with_values(knobs)`` is the whole config.
-Knobs = dict[str, Value]
 State = Literal["running", "interrupted", "finished", "nothing_fits", "failed"]
 #: ``faster``          the winner beats the user's settings by more than the noise
 #: ``keep``            it does not, or that is not confirmed, so ``best.yaml`` holds the user's settings
@@ -277,6 +275,11 @@ class StudyRecord(Summary):
         return {check.trial for check in self.checks if check.status != "ok"}
 
     @property
+    def confirmations(self) -> dict[int, ConfirmationRecord]:
+        """By trial, the confirmation runs that have not failed."""
+        return {record.trial: record for record in self.finals if record.status == "ok"}
+
+    @property
     def verifications(self) -> list[CheckRecord]:
         """The worst-case checks, and each failure in the confirmation runs as one more check that failed."""
         fields = {"trial", "status", "cause", "failed_phase"}
@@ -286,7 +289,7 @@ class StudyRecord(Summary):
     @property
     def failed_late(self) -> bool:
         """Whether a config has passed its trial, and then failed a check or the confirmation runs."""
-        return bool(self.unsafe) or any(record.status != "ok" for record in self.finals)
+        return any(check.status != "ok" for check in self.verifications)
 
     @property
     def best_trial(self) -> TrialRecord | None:

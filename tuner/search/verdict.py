@@ -77,13 +77,12 @@ class Match:
 
 def result_of(study: StudyRecord, chosen: int, verdict: Verdict, match: Match | None) -> Result:
     """Build the study's result for the chosen trial. ``match`` compares the best candidate with trial 0."""
-    confirmations = {
-        record.trial: record for record in study.finals if record.status == "ok" and record.repeats
-    }
+    confirmations = {number: record for number, record in study.confirmations.items() if record.repeats}
     if match and not match.void:
         confirmations |= {record.trial: record for record in (match.new, match.old)}
     best, knobs = _measured(study, chosen, confirmations.get(chosen)), study.trials[chosen].knobs
     check = next(check for check in study.checks if check.trial == chosen)
+    parts = [repeat.part for record in confirmations.values() for repeat in record.repeats]
     result = Result(
         verdict=verdict,
         knobs=knobs,
@@ -97,9 +96,7 @@ def result_of(study: StudyRecord, chosen: int, verdict: Verdict, match: Match | 
         predicted_peak_gib={name: phase.peak_gib for name, phase in best.phases.items()},
         worst_case_need_gib=check.need_gib,
         host_need_gib=highest(phase.node_host_gib for phase in check.phases.values()),
-        confirmed_fraction=min(
-            (r.part for each in confirmations.values() for r in each.repeats), default=1.0
-        ),
+        confirmed_fraction=min(parts, default=1.0),
     )
     return without_gain(result, match.drift) if match and match.void else result
 

@@ -47,6 +47,7 @@ class Verification:
     ) -> None:
         self.folder, self.study, self.space = folder, folder.study, folder.space
         self.runner, self.budget, self._select = runner, budget, select
+        self._settings = self.space.definition.settings
 
     def attempt(self, among: Collection[int] | None = None) -> Result | None:
         """Verify the best trials. Return None if one fails, which changes the ranking of the rest."""
@@ -55,7 +56,7 @@ class Verification:
         candidates, own = self._candidates(ranked), self.study.trials[0]
         # A candidate that may well lose to the user's settings is checked only once it has won.
         close = candidates and self._baseline_fits() and self._within(own, candidates[0], 2 * LEAST_SPREAD)
-        self.runner.progress.expect(min(self.budget.verification(self._wanted_rounds), self.budget.left))
+        self.runner.progress.expect(min(self.budget.verification(self._settings.rounds), self.budget.left))
         if candidates and not close and not self._passes_check(candidates[0]):
             return None
         if not self._confirm_steadily(candidates + [own] * self._baseline_runs()):
@@ -70,10 +71,6 @@ class Verification:
             if result := self.attempt(safe):  # or else one more config has failed, and is out
                 return result
         return None
-
-    @property
-    def _wanted_rounds(self) -> int:
-        return self.space.definition.settings.rounds
 
     def _checked(self, trial: TrialRecord) -> bool:
         return any(check.trial == trial.number for check in self.study.checks)
@@ -100,7 +97,7 @@ class Verification:
             if trial.number and not any(self.selection.same_generation(trial.knobs, t.knobs) for t in found):
                 found.append(trial)
         found = [t for t in found if t is found[0] or self.selection.optimizer.fits(t.knobs)]
-        found = found[: self.space.definition.settings.finalists]
+        found = found[: self._settings.finalists]
         needed = self.budget.confirmation([*(t.knobs for t in found), self.space.own], MIN_ROUNDS)
         return found if needed + 2 * self.budget.check() < self.budget.left else found[:1]
 
@@ -112,7 +109,7 @@ class Verification:
             if check.status != "ok":
                 self.folder.sync(trial.number)
                 log.info("  It failed: %s in %s. %s", check.status, check.failed_phase, check.cause[:200])
-        return all(check.status == "ok" for check in self.study.checks if check.trial == trial.number)
+        return trial.number not in self.study.unsafe
 
     def _check(self, trial: TrialRecord) -> CheckRecord:
         began, headroom = self.runner.clock(), self.study.hardware.headroom_gib
@@ -152,13 +149,12 @@ class Verification:
 
     def _confirm(self, contenders: list[TrialRecord]) -> bool:
         """Time the contenders' steps in turn, with no headroom withheld. False if one failed."""
-        numbers = [trial.number for trial in contenders]
-        records = {record.trial: record for record in self.study.finals if record.status == "ok"}
+        numbers, records = [trial.number for trial in contenders], self.study.confirmations
         if not set(numbers) <= set(records):  # repeats that were not taken in turn do not compare
             records = {number: ConfirmationRecord(trial=number) for number in numbers}
             self.study.finals = [*(f for f in self.study.finals if f.status != "ok"), *records.values()]
         done, least = min(len(records[n].repeats) for n in numbers), MIN_ROUNDS * (len(numbers) > 1)
-        wanted = range(self._wanted_rounds, least, -1)
+        wanted = range(self._settings.rounds, least, -1)
         rounds = next((count for count in wanted if self._affords(contenders, count - done)), least)
         engines = {self.budget.durations.engine(trial.knobs) for trial in contenders}
         order = running_order(numbers, rounds, passes=2 if len(engines) > 1 else rounds)
@@ -211,10 +207,9 @@ class Verification:
         return (baseline, "keep", match) if self._baseline_fits() else (winner, "baseline_unsafe", match)
 
     def _match(self, new: int, old: int) -> Match:
-        confirmations = {record.trial: record for record in self.study.finals if record.status == "ok"}
         same = self.selection.same_generation(self.study.trials[new].knobs, self.study.trials[old].knobs)
         unchanged = unchanged_phases(self.study, new, old, same_generation=same)
-        return Match(confirmations[new], confirmations[old], pooled=unchanged)
+        return Match(self.study.confirmations[new], self.study.confirmations[old], pooled=unchanged)
 
 
 def _name(number: int) -> str:
