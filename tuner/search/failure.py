@@ -4,8 +4,8 @@ import random
 import re
 
 from tuner.estimate.advice import cheapest_fix
-from tuner.records import CheckRecord, ConfirmationRecord, StudyRecord, TrialRecord
-from tuner.report.failures import QUOTED_CHARACTERS
+from tuner.records import StudyRecord, TrialRecord
+from tuner.report.failures import QUOTED_CHARACTERS, Verified, stage
 from tuner.report.settings import as_overrides
 from tuner.search.sampler import propose
 from tuner.search.selection import Selection
@@ -31,10 +31,8 @@ def late_errors(study: StudyRecord) -> bool:
 
 def blocking_error(study: StudyRecord) -> str | None:
     """Describe the last failure if it was a crash or a hang, and not a lack of memory."""
-    failures: list[TrialRecord | CheckRecord] = [t for t in study.trials if t.status != "interrupted"]
-    failures += study.checks
-    broken = [record for record in study.finals if record.status in BROKEN]
-    last = broken[-1] if broken else failures[-1]
+    records: list[TrialRecord | Verified] = [t for t in study.trials if t.status != "interrupted"]
+    last = [*records, *study.checks, *(record for record in study.finals if record.status in BROKEN)][-1]
     if last.status not in BROKEN:
         return None
     return f"The search stopped on this {last.status} in {last.failed_phase}:\n  {last.cause}"
@@ -50,13 +48,9 @@ def nothing_fits(study: StudyRecord, selection: Selection) -> str:
     if host > models.host_limit_gib:
         room += f" and {models.host_limit_gib:.1f} GiB of host memory per node"
     lines = [f"{subject} fits in {room}, so there is no best.yaml."]
-    check = next((check for check in reversed(study.checks) if check.status != "ok"), None)
-    if record := next((record for record in reversed(study.finals) if record.status != "ok"), None):
-        lines.append(
-            f"Trial {record.trial} came closest. It failed in the confirmation runs: {_failed(record)}"
-        )
-    elif check:
-        lines.append(f"Trial {check.trial} came closest. It failed in the worst case: {_failed(check)}")
+    verified: list[Verified] = [*study.checks, *study.finals]
+    if last := next((record for record in reversed(verified) if record.status != "ok"), None):
+        lines.append(f"Trial {last.trial} came closest. It failed in {stage(last)}: {_ended(last)}")
     elif ran := [trial for trial in study.trials if trial.status != "interrupted"]:
         trial = max(reversed(ran), key=lambda trial: len(trial.phases))
         lines.append(f"Trial {trial.number} came closest: {_ended(trial)}")
@@ -81,11 +75,7 @@ def nothing_fits(study: StudyRecord, selection: Selection) -> str:
     return "\n".join(lines)
 
 
-def _ended(record: TrialRecord) -> str:
-    if record.status == "ok":
+def _ended(record: TrialRecord | Verified) -> str:
+    if isinstance(record, TrialRecord) and record.status == "ok":
         return f"it needs {record.need_gib or 0:.1f} GiB, which leaves too little free for the headroom."
-    return _failed(record)
-
-
-def _failed(record: TrialRecord | CheckRecord | ConfirmationRecord) -> str:
     return f"{record.status} in {record.failed_phase}. {record.cause[:QUOTED_CHARACTERS]}"
