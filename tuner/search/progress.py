@@ -5,7 +5,7 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from rich.console import Console
 from rich.live import Live
@@ -56,20 +56,14 @@ class Progress:
 
     @contextmanager
     def _live(self, console: Console) -> Iterator[None]:
-        handlers = [
-            h
-            for h in logging.root.handlers
-            if isinstance(h, logging.StreamHandler) and h.stream is sys.stderr
-        ]
-        with Live(console=console, get_renderable=self._display, transient=True, redirect_stdout=False):
-            streams = [
-                handler.setStream(sys.stderr) for handler in handlers
-            ]  # which prints above the display
-            try:
-                yield
-            finally:
-                for handler, stream in zip(handlers, streams, strict=True):
-                    handler.setStream(stream)
+        terminal = sys.stderr
+        live = Live(console=console, get_renderable=self._display, transient=True, redirect_stdout=False)
+        with live, ExitStack() as restore:
+            for handler in logging.root.handlers:
+                if isinstance(handler, logging.StreamHandler) and handler.stream is terminal:
+                    handler.setStream(sys.stderr)  # now the display's own, which prints above it
+                    restore.callback(handler.setStream, terminal)
+            yield
 
     @contextmanager
     def _logged(self) -> Iterator[None]:
