@@ -111,14 +111,11 @@ def command(
         resolved = _space(definition, Ranges(job.config, checked_shapes(job.config), emulate), folder)
         hardware = find_hardware(job.config, rehearsal, definition.settings)
         hardware.target_host_gib, hardware.links = host_memory, links
-        data, rows = _training_rows(job.config, rehearsal)
-        command_line = shlex.join(
-            ["tuner", *(masked_argument(argument, job.config) for argument in sys.argv[1:])]
-        )
-        source = job_source(job.written)
-        source.no_effect = keys_to_keep(job)
-        study = new_study(folder.resolve().name, command_line, resolved, rehearsal, hardware, data, source)
-        study.inputs.rows = rows
+        typed = shlex.join(["tuner", *(masked_argument(argument, job.config) for argument in sys.argv[1:])])
+        study = new_study(folder.resolve().name, typed, resolved, rehearsal, hardware)
+        study.inputs.data, study.inputs.rows = _training_rows(job.config, rehearsal)
+        study.source = job_source(job.written)
+        study.source.no_effect = keys_to_keep(job)
         for note in [f"Searching into {folder}.", *study.method.notes]:
             log.info("%s", note)
         goal = Goal(trials, began + allowed_seconds, job.starter, sampler)

@@ -59,16 +59,8 @@ def job_source(written: Written) -> JobSource:
     return JobSource(references=references, spellings=spellings)
 
 
-def new_study(
-    name: str,
-    command: str,
-    space: Space,
-    rehearsal: Rehearsal,
-    hardware: Hardware,
-    data: str = "",
-    source: JobSource | None = None,
-) -> StudyRecord:
-    """A study with no trials yet. ``data`` is the fingerprint of the user's training rows."""
+def new_study(name: str, command: str, space: Space, rehearsal: Rehearsal, hardware: Hardware) -> StudyRecord:
+    """A study with no trials yet. The caller adds its ``source``, and what identifies its training rows."""
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
@@ -79,6 +71,7 @@ def new_study(
         gpu_memory_gib=rehearsal.gpu_memory_gib,
         notes=[*_stand_ins(space.job, rehearsal), *space.notes],
     )
+    shapes = {role: stored_shape(shape) for role, shape in space.ranges.shapes.items()}
     return StudyRecord(
         name=name,
         command=command,
@@ -94,10 +87,7 @@ def new_study(
             checksum=space_checksum(space.definition),
         ),
         job=space.job,
-        source=source,
-        inputs=Contents(
-            shapes={role: stored_shape(shape) for role, shape in space.ranges.shapes.items()}, data=data
-        ),
+        inputs=Contents(shapes=shapes, data=""),
     )
 
 
