@@ -12,8 +12,8 @@ from tuner.estimate.memory.verl import VerlMemoryModel
 from tuner.estimate.time.model import TimeModel
 from tuner.estimate.time.rates import rates_of
 from tuner.records import Hardware, Knobs, Value
-from tuner.search.parameters import Parameters
 from tuner.space.knobs import KNOBS
+from tuner.space.parameters import Parameters
 from tuner.space.space import Inputs, Space
 
 #: The fraction of a host's memory that the workers may plan to fill.

@@ -8,9 +8,9 @@ from optuna.samplers import BaseSampler, GPSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from tuner.records import Knobs, StudyRecord, TrialRecord, highest
-from tuner.search.parameters import Parameters
 from tuner.search.priors import Priors
 from tuner.search.sampler import PhaseSampler
+from tuner.space.parameters import Parameters
 
 OPTUNA_SAMPLERS: dict[str, Callable[..., BaseSampler]] = {
     "tpe": TPESampler,

@@ -6,7 +6,7 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from tuner.records import Knobs, Value
+from tuner.space.declaration import Knobs, Value
 from tuner.space.space import Space
 
 
