@@ -24,8 +24,8 @@ from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.config.schema import Config
 from trainer.system.files import replace_file
 from tuner.records import BEST_FILE, LENGTHS_FILE, SUMMARY_FILE, Knobs, StudyRecord, load_study
-from tuner.search.describe import find_hardware
 from tuner.space.definition import Settings
+from tuner.storage.describe import find_hardware
 from tuner.trials.pool import WorkerPool
 from tuner.trials.protocol import Outcome, TrialRequest
 

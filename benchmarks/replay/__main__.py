@@ -17,8 +17,8 @@ from benchmarks.replay.samplers import MAX_TRIALS, NOISE, SEEDS, compare, rows
 from benchmarks.replay.table import Table
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Rehearsal
-from tuner.search.describe import find_hardware
 from tuner.space.definition import Settings
+from tuner.storage.describe import find_hardware
 from tuner.trials.pool import WorkerPool
 
 

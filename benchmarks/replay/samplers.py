@@ -13,7 +13,6 @@ from benchmarks.replay.table import Table, cell, pool_generation, settings
 from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.specs.phases import Phase
 from tuner.records import Knobs, TrialRecord
-from tuner.search.describe import new_study
 from tuner.search.models import Models
 from tuner.search.observations import MAX_RETRIES
 from tuner.search.priors import Priors
@@ -21,6 +20,7 @@ from tuner.search.selection import Selection
 from tuner.search.study import OptunaStudy
 from tuner.search.trials import completed
 from tuner.space.space import Space
+from tuner.storage.describe import new_study
 from tuner.trials.protocol import Outcome, PhaseResult
 
 WITHIN, NOISE, SEEDS, MAX_TRIALS = 0.02, 0.005, 20, 200

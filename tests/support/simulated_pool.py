@@ -13,14 +13,14 @@ from trainer.specs.families import Shape
 from trainer.specs.phases import BATCHING_KEYS, PHASE_ROLE, UPDATES
 from tuner.estimate.memory.model import MemoryModel
 from tuner.records import Hardware
-from tuner.search.describe import new_study
 from tuner.search.driver import Search
-from tuner.search.folder import open_folder
 from tuner.search.runner import TrialRunner
 from tuner.search.trials import Goal
 from tuner.space.definition import load_definition
 from tuner.space.ranges import Ranges
 from tuner.space.space import Space
+from tuner.storage.describe import new_study
+from tuner.storage.folder import open_folder
 from tuner.trials.protocol import Outcome, PhaseResult
 
 JOBS = Path(__file__).parents[2] / "benchmarks/jobs"

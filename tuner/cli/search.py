@@ -89,11 +89,11 @@ def command(
     # Every command imports this module, and the others must start without these.
     from tuner.launch.cluster import join_nodes
     from tuner.search.budget import parse_duration
-    from tuner.search.describe import find_hardware, job_source, new_study
     from tuner.search.process import launch
     from tuner.search.trials import Goal
     from tuner.space.definition import load_definition
     from tuner.space.ranges import Ranges
+    from tuner.storage.describe import find_hardware, job_source, new_study
     from tuner.trials.pool import WorkerPool
 
     allowed_seconds = math.inf if budget is None else parse_duration(budget)

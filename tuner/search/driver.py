@@ -8,7 +8,6 @@ from tuner.records import SearchRecord, Stop, StudyRecord
 from tuner.search import failure
 from tuner.search.budget import MIN_ROUNDS, Budget, show_duration
 from tuner.search.explanation import reason_for, untried_knobs
-from tuner.search.folder import StudyFolder
 from tuner.search.lengths import assumed_lengths, fix_lengths
 from tuner.search.priors import Priors
 from tuner.search.runner import TrialRunner
@@ -17,6 +16,7 @@ from tuner.search.study import importances
 from tuner.search.trials import Goal, TrialLoop
 from tuner.search.verdict import describe_result
 from tuner.search.verification import Verification, discard_repeats
+from tuner.storage.folder import StudyFolder
 from tuner.trials.protocol import BROKEN
 
 log = logging.getLogger(__name__)

@@ -14,11 +14,11 @@ from tuner.report.next_steps import first_next_step
 from tuner.report.page import write_report
 from tuner.report.settings import as_overrides, held_settings
 from tuner.search.driver import Search, how_to_resume
-from tuner.search.folder import StudyFolder, open_folder
 from tuner.search.interrupts import Interrupts
 from tuner.search.runner import TrialRunner
 from tuner.search.trials import Goal
 from tuner.space.space import Space
+from tuner.storage.folder import StudyFolder, open_folder
 from tuner.trials.pool import WorkerPool
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,6 @@ from trainer.specs.phases import BATCHING_KEYS, Phase
 from tuner.records import Knobs, Stop, TrialRecord, highest
 from tuner.search.budget import Budget
 from tuner.search.failure import keeps_failing
-from tuner.search.folder import StudyFolder
 from tuner.search.models import Models
 from tuner.search.observations import judge
 from tuner.search.optimizer import TIE
@@ -17,6 +16,7 @@ from tuner.search.runner import TrialRunner
 from tuner.search.sampler import THRESHOLD, worth
 from tuner.search.selection import Selection
 from tuner.search.study import OPTUNA_SAMPLERS, OptunaStudy
+from tuner.storage.folder import StudyFolder
 from tuner.trials.protocol import Outcome
 
 log = logging.getLogger(__name__)

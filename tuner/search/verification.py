@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection
 from tuner.control import unchanged_phases
 from tuner.records import CheckRecord, ConfirmationRecord, Repeat, Result, TrialRecord, Verdict, highest
 from tuner.search.budget import MIN_ROUNDS, Budget
-from tuner.search.folder import StudyFolder
 from tuner.search.observations import judge
 from tuner.search.runner import TrialRunner
 from tuner.search.selection import Selection
 from tuner.search.verdict import LEAST_SPREAD, Match, result_of
+from tuner.storage.folder import StudyFolder
 
 log = logging.getLogger(__name__)
 

@@ -19,9 +19,9 @@ from trainer.specs.phases import BATCHING_KEYS
 from tuner.records import load_study
 from tuner.report.page import render
 from tuner.report.settings import as_overrides, as_yaml, held_settings
-from tuner.search.describe import job_source
 from tuner.search.process import result_lines
 from tuner.space.knobs import KNOBS
+from tuner.storage.describe import job_source
 
 ROOT = Path(__file__).parents[3]
 LIMIT, SIZE = f"{ACTOR}.ppo_max_token_len_per_gpu", f"{ACTOR}.ppo_micro_batch_size_per_gpu"

@@ -18,7 +18,7 @@ from tuner.records import LENGTHS_FILE, UntriedKnob, load_study, save_study
 from tuner.report import advice, next_steps
 from tuner.report.forecast import Forecast
 from tuner.report.page import render
-from tuner.search.describe import job_source
+from tuner.storage.describe import job_source
 
 PUBLISHED = Path(__file__).parents[3] / "reports/published"
 NO_KL = "algorithm.use_kl_in_reward=false"

@@ -16,7 +16,7 @@ from tests.support.simulated_pool import SimulatedPool, make_space, search, stor
 from trainer.config.load import load_job
 from trainer.errors import InputError, RunError
 from tuner.records import load_study, save_study
-from tuner.search.folder import open_folder
+from tuner.storage.folder import open_folder
 
 SAMPLE = Path(__file__).with_name("sample_study")
 

@@ -11,10 +11,10 @@ from tests.support.simulated_pool import SimulatedPool, stored_space
 from trainer.config.rehearsal import Rehearsal
 from tuner.records import load_study
 from tuner.search.driver import Search
-from tuner.search.folder import open_folder
 from tuner.search.runner import TrialRunner
 from tuner.search.trials import Goal
 from tuner.space.knobs import KEYS
+from tuner.storage.folder import open_folder
 
 LIMIT = KEYS["update_actor", "limit"]
 PUBLISHED = Path(__file__).parents[3] / "reports/published"

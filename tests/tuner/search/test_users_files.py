@@ -19,8 +19,8 @@ from trainer.errors import InputError
 from tuner.records import load_study, trials_table
 from tuner.report.page import write_report
 from tuner.search.driver import how_to_resume
-from tuner.search.folder import open_folder
 from tuner.search.process import train_command
+from tuner.storage.folder import open_folder
 from tuner.trials.protocol import Outcome
 
 ROOT = Path(__file__).parents[3]

@@ -13,9 +13,9 @@ from sqlalchemy.pool import NullPool
 
 from trainer.errors import RunError
 from tuner.records import StudyRecord, without_secrets
-from tuner.search.study import frozen
 from tuner.space.parameters import Parameters
 from tuner.space.space import Space
+from tuner.storage.optuna_trials import frozen
 
 #: The user attribute by which the search knows its own trials from any that the user has added.
 _OWN_ATTRIBUTE = "memory_kind"

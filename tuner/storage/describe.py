@@ -14,9 +14,9 @@ from trainer.specs.engines import ENGINES
 from trainer.specs.formats import stored_shape
 from tuner.hardware import host_memory_gib, list_gpus
 from tuner.records import Contents, Hardware, JobSource, Method, SpaceRecord, StudyRecord
-from tuner.search.identity import space_checksum
 from tuner.space.definition import Settings
 from tuner.space.space import Space
+from tuner.storage.identity import space_checksum
 
 _ENGINE_PACKAGES = tuple(engine.package for engine in ENGINES.values() if engine.package)
 _PACKAGES = ("tuner", "torch", "transformers", *_ENGINE_PACKAGES, "liger-kernel", "optuna")
