@@ -14,7 +14,8 @@ from trainer.config.verl.export import verl_overrides
 from trainer.config.verl.kept import keys_to_keep
 from trainer.errors import InputError
 from tuner.export import export_verl, export_yaml
-from tuner.records import BEST_FILE, JobSource, load_study, save_study
+from tuner.records import BEST_FILE, JobSource, load_study
+from tuner.storage.files import save_study
 
 PUBLISHED = Path(__file__).parents[2] / "reports/published"
 LIMITS = (

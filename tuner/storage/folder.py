@@ -12,11 +12,12 @@ from trainer.config.rehearsal import Lengths
 from trainer.errors import InputError, RunError
 from trainer.system.files import claim_folder, replace_file
 from tuner import records
-from tuner.records import StudyRecord, TrialRecord, load_study, save_study, save_summary, without_secrets
+from tuner.records import StudyRecord, TrialRecord, load_study, without_secrets
 from tuner.report.page import check_report
 from tuner.space.definition import Definition
 from tuner.space.space import Space
 from tuner.storage.database import sync_database
+from tuner.storage.files import save_study, save_summary
 from tuner.storage.identity import differences
 from tuner.storage.ownership import check_best, check_table, check_unused, write_best
 

@@ -13,7 +13,8 @@ from trainer.config.yamlfile import dump_yaml, read_yaml
 from trainer.errors import InputError
 from trainer.system.files import replace_file
 from tuner import records
-from tuner.records import StudyRecord, foreign_file_error, trials_table
+from tuner.records import StudyRecord, foreign_file_error
+from tuner.storage.files import trials_table
 
 #: The checksums of the ``best.yaml`` that a search wrote last and, while it writes, of the one before.
 _CHECKSUM_FILE = f".{records.BEST_FILE}.sha256"

@@ -19,7 +19,7 @@ from trainer.errors import InputError, RunError
 from tuner.cli import config as config_command
 from tuner.cli.job import rehearsal_from, resolve_job
 from tuner.cli.main import EXAMPLES, build_app, main
-from tuner.records import save_study
+from tuner.storage.files import save_study
 
 ROOT = Path(__file__).parents[3]
 JOB = {"--model", "--gpus", "--device"}

@@ -13,8 +13,8 @@ from trainer.pretrained.model_config import load_shape
 from tuner.cli import plan
 from tuner.estimate.memory.model import MemoryModel
 from tuner.hardware import HOST_LIMIT_VARIABLE, GpuInfo
-from tuner.records import save_study
 from tuner.space.knobs import DECLARED
+from tuner.storage.files import save_study
 
 ROOT = Path(__file__).parents[3]
 OFFLOADED = ["actor.fsdp_config.optimizer_offload=true"]

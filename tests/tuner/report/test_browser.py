@@ -11,8 +11,9 @@ from tests.support import report_studies as made
 from tests.support.modelled_studies import detailed
 from tests.support.programs import program
 from trainer.config.load import load_job
-from tuner.records import LENGTHS_FILE, JobSource, load_study, save_study
+from tuner.records import LENGTHS_FILE, JobSource, load_study
 from tuner.report.page import write_report
+from tuner.storage.files import save_study
 
 pytestmark = pytest.mark.slow
 

@@ -12,11 +12,12 @@ from benchmarks.reference import table
 from tests.support import report_studies as made
 from trainer.specs.algorithms import ESTIMATORS
 from trainer.specs.phases import BATCHING_KEYS
-from tuner.records import SpaceRecord, load_study, save_study
+from tuner.records import SpaceRecord, load_study
 from tuner.report import series
 from tuner.report.answers import answers, headline
 from tuner.report.comparison import compare, groups
 from tuner.report.page import render
+from tuner.storage.files import save_study
 
 MEASURED = Path(__file__).parent / "measured"  # studies from an H200
 

@@ -14,11 +14,12 @@ from trainer.config.keys import ACTOR, FIELDS, MODEL, REF, ROLLOUT
 from trainer.config.load import load_job
 from trainer.specs.phases import UPDATES
 from tuner.cli import search
-from tuner.records import LENGTHS_FILE, UntriedKnob, load_study, save_study
+from tuner.records import LENGTHS_FILE, UntriedKnob, load_study
 from tuner.report import advice, next_steps
 from tuner.report.forecast import Forecast
 from tuner.report.page import render
 from tuner.storage.describe import job_source
+from tuner.storage.files import save_study
 
 PUBLISHED = Path(__file__).parents[3] / "reports/published"
 NO_KL = "algorithm.use_kl_in_reward=false"

@@ -6,7 +6,7 @@ from nbclient import NotebookClient
 
 from tests.support import report_studies as made
 from tests.support.modelled_studies import detailed
-from tuner.records import save_study
+from tuner.storage.files import save_study
 
 NOTEBOOKS = Path(__file__).parents[3] / "notebooks"
 

@@ -10,10 +10,11 @@ from tests.support.simulated_pool import SimulatedPool, make_space, search
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths
 from tuner.control import controlled_result, unchanged_phases
-from tuner.records import ConfirmationRecord, Repeat, load_study, save_study
+from tuner.records import ConfirmationRecord, Repeat, load_study
 from tuner.report.page import render
 from tuner.search.process import result_lines
 from tuner.search.verdict import Match
+from tuner.storage.files import save_study
 from tuner.trials.protocol import PhaseResult
 
 ROOT = Path(__file__).parents[3]

@@ -15,7 +15,8 @@ import pytest
 from tests.support.simulated_pool import SimulatedPool, make_space, search, stored_space
 from trainer.config.load import load_job
 from trainer.errors import InputError, RunError
-from tuner.records import load_study, save_study
+from tuner.records import load_study
+from tuner.storage.files import save_study
 from tuner.storage.folder import open_folder
 
 SAMPLE = Path(__file__).with_name("sample_study")

@@ -10,13 +10,14 @@ from trainer.config.rehearsal import Rehearsal
 from trainer.errors import InputError
 from trainer.specs.families import Shape
 from trainer.specs.formats import FEATURES_OFF
-from tuner.records import load_study, save_study
+from tuner.records import load_study
 from tuner.space import definition
 from tuner.space.grids import Listed
 from tuner.space.knobs import GRIDS, KEYS
 from tuner.space.ranges import Ranges
 from tuner.space.space import Space
 from tuner.storage.describe import new_study
+from tuner.storage.files import save_study
 from tuner.storage.folder import open_folder
 
 SAMPLE = Path(__file__).with_name("sample_study")
