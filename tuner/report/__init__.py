@@ -1,1 +1,1 @@
-"""A study as one offline HTML page."""
+"""A study as one offline HTML page, and its outcome as text for the terminal."""

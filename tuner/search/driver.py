@@ -2,9 +2,9 @@
 
 import logging
 
-from trainer.config.secrets import MASK
 from tuner.control import controlled_result
-from tuner.records import SearchRecord, Stop, StudyRecord
+from tuner.records import SearchRecord, Stop
+from tuner.report.terminal import describe_result, how_to_resume
 from tuner.search import failure
 from tuner.search.budget import MIN_ROUNDS, Budget, show_duration
 from tuner.search.explanation import reason_for, untried_knobs
@@ -14,7 +14,6 @@ from tuner.search.runner import TrialRunner
 from tuner.search.selection import Selection
 from tuner.search.study import importances
 from tuner.search.trials import Goal, TrialLoop
-from tuner.search.verdict import describe_result
 from tuner.search.verification import Verification, discard_repeats
 from tuner.storage.folder import StudyFolder
 from tuner.trials.protocol import BROKEN
@@ -28,11 +27,6 @@ _STOPS = {
     "exhausted": "Every config of the space that may fit has been tried.",
     "budget": "The rest of the budget is kept for the worst-case check and the confirmation runs.",
 }
-
-
-def how_to_resume(study: StudyRecord) -> str:
-    secret = f", with your secret in place of {MASK}" if MASK in study.command else ""
-    return f"To resume, run it again{secret}:\n  {study.command}"
 
 
 class Search:

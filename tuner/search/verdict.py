@@ -1,4 +1,4 @@
-"""Compute the gain and its uncertainty from the confirmation runs, and describe the result."""
+"""Compute the gain and its uncertainty from the confirmation runs, and build the result."""
 
 import math
 import statistics
@@ -7,20 +7,12 @@ from collections.abc import Sequence
 from scipy.special import stdtrit
 
 from trainer.specs.phases import Phase
-from tuner.control import (
-    computing_seconds,
-    describe_drift,
-    has_busy_step,
-    machine_drift,
-    voids_gain,
-    without_gain,
-)
+from tuner.control import computing_seconds, has_busy_step, machine_drift, voids_gain, without_gain
 from tuner.records import ConfirmationRecord, Measured, Result, StudyRecord, Verdict, highest
 from tuner.trials.protocol import PhaseResult
 
 #: No gain is claimed below this, however well a few repeats happen to agree.
 LEAST_SPREAD = 0.01
-_NOT_SAFE = "do not fit in the worst case (every response at its maximum length, and the headroom kept free)"
 #: After a step on a busy machine, a spread of over this fraction of the gain calls for new steps.
 _WIDE_SPREAD = 0.2
 #: The relative error of modelled generation. Every repeat has the same one, so their scatter omits it.
@@ -99,36 +91,6 @@ def result_of(study: StudyRecord, chosen: int, verdict: Verdict, match: Match | 
         confirmed_fraction=min(parts, default=1.0),
     )
     return without_gain(result, match.drift) if match and match.void else result
-
-
-def describe_result(study: StudyRecord, result: Result) -> str:
-    """Describe a finished study's outcome in a few sentences, for the terminal and the report."""
-    speed = f"{result.best.throughput:,.0f} tokens/s per GPU, {result.best.step_seconds:.3g} s per step"
-    gain = "" if result.gain is None else f"{result.gain:.2f}× ± {result.spread:.2f}"
-    if result.machine_drift:
-        unsafe = f"Your settings {_NOT_SAFE}. The tuned ones do"
-        outcome = "Keep your settings for now" if result.verdict == "keep" else unsafe
-        return f"The gain is not confirmed. {outcome}. {describe_drift(result.machine_drift)}"
-    if result.verdict == "faster":
-        return f"The tuned settings run at {gain} the speed of yours: {speed}."
-    if result.verdict == "keep":
-        others = "no trial came close to them"
-        if study.failed_late:
-            others = "the best alternatives failed the worst-case check or the confirmation runs"
-        elif len(study.trials) == 1:
-            others = "no others were tried (raise --trials or --budget)"
-        why = f"the best alternative ran at {gain} their speed" if gain else others
-        return f"Keep your settings: {why}. They give {speed}."
-    if result.verdict == "baseline_unsafe":
-        return (
-            f"Your settings run, but {_NOT_SAFE}. "
-            f"The tuned ones do{f', at {gain} the speed of yours' if gain else ''}: {speed}."
-        )
-    failure = next((record for record in study.finals if record.trial == 0), study.trials[0])
-    return (
-        f"Your settings do not run ({failure.status} in {failure.failed_phase}), so there is no baseline "
-        f"to compare with. The tuned ones give {speed}."
-    )
 
 
 def _levelled(record: ConfirmationRecord, levels: dict[str, float]) -> ConfirmationRecord:

@@ -19,7 +19,7 @@ from trainer.specs.phases import BATCHING_KEYS
 from tuner.records import load_study
 from tuner.report.page import render
 from tuner.report.settings import as_overrides, as_yaml, held_settings
-from tuner.search.process import result_lines
+from tuner.report.terminal import result_lines
 from tuner.space.knobs import KNOBS
 from tuner.storage.describe import job_source
 

@@ -12,7 +12,7 @@ from trainer.config.rehearsal import Lengths
 from tuner.control import controlled_result, unchanged_phases
 from tuner.records import ConfirmationRecord, Repeat, load_study
 from tuner.report.page import render
-from tuner.search.process import result_lines
+from tuner.report.terminal import result_lines
 from tuner.search.verdict import Match
 from tuner.storage.files import save_study
 from tuner.trials.protocol import PhaseResult

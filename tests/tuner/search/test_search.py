@@ -11,8 +11,8 @@ from trainer.config.rehearsal import Lengths
 from trainer.errors import InputError
 from trainer.rollout.settings import engine_settings
 from tuner.records import ConfirmationRecord, Repeat, load_study
+from tuner.report.terminal import result_lines
 from tuner.search.budget import parse_duration
-from tuner.search.process import result_lines
 from tuner.search.verdict import Match
 from tuner.search.verification import running_order
 from tuner.space.knobs import KEYS

@@ -18,8 +18,7 @@ from trainer.config.sources import split_arguments
 from trainer.errors import InputError
 from tuner.records import load_study
 from tuner.report.page import write_report
-from tuner.search.driver import how_to_resume
-from tuner.search.process import train_command
+from tuner.report.terminal import how_to_resume, train_command
 from tuner.storage.files import trials_table
 from tuner.storage.folder import open_folder
 from tuner.trials.protocol import Outcome
