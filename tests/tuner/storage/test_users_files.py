@@ -24,7 +24,7 @@ from tuner.storage.folder import open_folder
 from tuner.trials.protocol import Outcome
 
 ROOT = Path(__file__).parents[3]
-RELEASED = [Path(__file__).with_name("sample_study"), *sorted(ROOT.glob("reports/published/*/"))]
+RELEASED = [Path(__file__).parents[1] / "search/sample_study", *sorted(ROOT.glob("reports/published/*/"))]
 ARGUMENTS = "reward.custom_reward_function.reward_kwargs"
 OOM = Outcome(status="oom", cause="CUDA out of memory.", failed_phase="update_actor")
 

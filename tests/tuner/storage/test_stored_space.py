@@ -20,7 +20,7 @@ from tuner.storage.describe import new_study
 from tuner.storage.files import save_study
 from tuner.storage.folder import open_folder
 
-SAMPLE = Path(__file__).with_name("sample_study")
+SAMPLE = Path(__file__).parents[1] / "search/sample_study"
 LIMIT, FRACTION, CHUNK = (KEYS["update_actor", kind] for kind in ("limit", "share", "chunk"))
 OWN = {LIMIT: "{min: 4096}", FRACTION: "auto", CHUNK: "[512, 1024]"}
 

@@ -19,7 +19,7 @@ from tuner.records import load_study
 from tuner.storage.files import save_study
 from tuner.storage.folder import open_folder
 
-SAMPLE = Path(__file__).with_name("sample_study")
+SAMPLE = Path(__file__).parents[1] / "search/sample_study"
 
 
 def run(folder, *overrides, space="quick", trials=3, **pool):
