@@ -229,8 +229,8 @@ class SearchRecord(BaseModel):
     untried: list[UntriedKnob] = []
 
 
-class Summary(BaseModel):
-    """The contents of ``summary.json``: all of a study except its trials."""
+class StudyRecord(BaseModel):
+    """A whole study. ``summary.json`` holds all of it except the trials."""
 
     format_version: int = FORMAT_VERSION
     name: str
@@ -249,11 +249,6 @@ class Summary(BaseModel):
     checks: list[CheckRecord] = []
     finals: list[ConfirmationRecord] = []  # the confirmation runs
     search: SearchRecord | None = None  # once the trials have ended
-
-
-class StudyRecord(Summary):
-    """A whole study: its summary and its trials."""
-
     trials: list[TrialRecord] = []
 
     @property
