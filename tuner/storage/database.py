@@ -21,6 +21,7 @@ from tuner.storage.optuna_trials import frozen
 _OWN_ATTRIBUTE = "memory_kind"
 _OWN_TRIALS = """SELECT trial_id FROM trials JOIN studies USING (study_id)
     JOIN trial_user_attributes USING (trial_id) WHERE study_name = ? AND key = ? ORDER BY number"""
+_TABLES = ("trial_params", "trial_values", "trial_user_attributes", "trial_system_attributes", "trials")
 _RENUMBER = """UPDATE trials SET number = (SELECT COUNT(*) FROM trials AS earlier
     WHERE earlier.study_id = trials.study_id AND earlier.trial_id < trials.trial_id)"""
 _ATTRIBUTE = "REPLACE INTO trial_{}_attributes (trial_id, key, value_json) VALUES (?, ?, ?)"
@@ -74,13 +75,7 @@ def sync_database(file: Path, study: StudyRecord, space: Space, first: int = 0) 
 def _delete_own_trials(connection: sqlite3.Connection, name: str) -> None:
     """Optuna cannot delete single trials, and expects those that are left to be numbered from 0."""
     ids = connection.execute(_OWN_TRIALS, (name, _OWN_ATTRIBUTE)).fetchall()
-    for table in (
-        "trial_params",
-        "trial_values",
-        "trial_user_attributes",
-        "trial_system_attributes",
-        "trials",
-    ):
+    for table in _TABLES:
         connection.executemany(f"DELETE FROM {table} WHERE trial_id = ?", ids)
     connection.execute(_RENUMBER)
 
