@@ -10,11 +10,11 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from trainer.config.keys import ENGINE_ARGUMENTS, REF, REWARD_ARGUMENTS, SCORER
+from trainer.config.keys import ENGINE_ARGUMENTS, REWARD_ARGUMENTS
 from trainer.config.roles import roles
+from trainer.config.rules import ROLE_SECTIONS
 from trainer.config.secrets import public_arguments
 from trainer.specs.formats import FEATURES_OFF
-from trainer.specs.phases import RoleName
 from tuner.records import StudyRecord
 from tuner.space.definition import Definition, Range
 
@@ -40,8 +40,6 @@ _FREE_KEYS = re.compile(
 )
 #: The settings of a space that only say how long to go on.
 _FREE_SETTINGS = ("finalists", "rounds", "patience")
-#: The sections that do nothing in a job without their role.
-_ROLE_SECTIONS: dict[RoleName, str] = {"critic": "critic.", "ref": f"{REF}.", "reward_model": f"{SCORER}."}
 
 
 def differences(old: StudyRecord, new: StudyRecord, space: Definition) -> list[str]:
@@ -85,7 +83,7 @@ def _is_stated(space: Definition, key: str, there: Any, here: Any) -> bool:
 def _job_differences(old: StudyRecord, new: StudyRecord) -> Iterator[tuple[str, Any, Any]]:
     built = roles(old.job) | roles(new.job)
     skipped = [REWARD_ARGUMENTS, *ENGINE_ARGUMENTS.values()]
-    skipped += [section for role, section in _ROLE_SECTIONS.items() if role not in built]
+    skipped += [f"{section}." for role, (section, _) in ROLE_SECTIONS.items() if role not in built]
     if old.inputs.data:  # the rows are compared, wherever their files are
         skipped.append("data.train_files")
     stored = FEATURES_OFF | {key: old.job.value(key) for key in _stored_keys(old.job)}
