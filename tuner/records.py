@@ -1,11 +1,9 @@
 """A study folder's format: all that reports, exports and notebooks read, with no database needed."""
 
-import csv
-import io
 import json
 import shlex
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,8 +13,8 @@ from trainer.config.rehearsal import LogNormal
 from trainer.config.schema import Config
 from trainer.config.secrets import masked, masked_argument, redact
 from trainer.errors import InputError
-from trainer.system.files import replace_file
 from tuner.estimate.time.rates import Links
+from tuner.space.declaration import Knobs, Value
 from tuner.trials.protocol import PhaseResult, Status
 
 FORMAT_VERSION = 1
@@ -28,9 +26,6 @@ LENGTHS_FILE = "lengths.json"
 BEST_FILE = "best.yaml"
 DATABASE_FILE = "study.db"
 
-Value = bool | int | float | None
-#: Full config keys and their values. ``job.with_values(knobs)`` is the whole config.
-Knobs = dict[str, Value]
 State = Literal["running", "interrupted", "finished", "nothing_fits", "failed"]
 #: ``faster``          the winner beats the user's settings by more than the noise
 #: ``keep``            it does not, or that is not confirmed, so ``best.yaml`` holds the user's settings
@@ -102,6 +97,7 @@ class SpaceRecord(BaseModel):
     phases: dict[str, list[str]]  # the phases whose time or memory each key changes
     response_length: LogNormal | None = None  # the distribution that the space states
     tune_for: str | None = None  # the space's setting. None in an older study, which tuned for this trainer
+    checksum: str | None = None  # of what the user chose of the space. None in an older study
 
 
 class TrialRecord(BaseModel):
@@ -233,8 +229,8 @@ class SearchRecord(BaseModel):
     untried: list[UntriedKnob] = []
 
 
-class Summary(BaseModel):
-    """The contents of ``summary.json``: all of a study except its trials."""
+class StudyRecord(BaseModel):
+    """A whole study. ``summary.json`` holds all of it except the trials."""
 
     format_version: int = FORMAT_VERSION
     name: str
@@ -253,11 +249,6 @@ class Summary(BaseModel):
     checks: list[CheckRecord] = []
     finals: list[ConfirmationRecord] = []  # the confirmation runs
     search: SearchRecord | None = None  # once the trials have ended
-
-
-class StudyRecord(Summary):
-    """A whole study: its summary and its trials."""
-
     trials: list[TrialRecord] = []
 
     @property
@@ -276,6 +267,11 @@ class StudyRecord(Summary):
         return {check.trial for check in self.checks if check.status != "ok"}
 
     @property
+    def confirmations(self) -> dict[int, ConfirmationRecord]:
+        """By trial, the confirmation runs that have not failed."""
+        return {record.trial: record for record in self.finals if record.status == "ok"}
+
+    @property
     def verifications(self) -> list[CheckRecord]:
         """The worst-case checks, and each failure in the confirmation runs as one more check that failed."""
         fields = {"trial", "status", "cause", "failed_phase"}
@@ -285,7 +281,7 @@ class StudyRecord(Summary):
     @property
     def failed_late(self) -> bool:
         """Whether a config has passed its trial, and then failed a check or the confirmation runs."""
-        return bool(self.unsafe) or any(record.status != "ok" for record in self.finals)
+        return any(check.status != "ok" for check in self.verifications)
 
     @property
     def best_trial(self) -> TrialRecord | None:
@@ -313,20 +309,6 @@ def load_study(folder: str | Path) -> StudyRecord:
     if study.result and study.result.best.trial >= len(study.trials):
         raise InputError(f"The study in {folder} is damaged: {TRIALS_FILE} lacks the winning trial.")
     return study
-
-
-def save_study(folder: Path, study: StudyRecord) -> None:
-    """Write the study's files, each atomically. The summary refers to trials, so it is written last."""
-    study = without_secrets(study)
-    rows = ",\n".join(trial.model_dump_json() for trial in study.trials)
-    replace_file(folder / TRIALS_FILE, f'{{"format_version": {FORMAT_VERSION}, "trials": [\n{rows}\n]}}\n')
-    replace_file(folder / TABLE_FILE, trials_table(study))
-    save_summary(folder, study)
-
-
-def save_summary(folder: Path, study: StudyRecord) -> None:
-    summary = without_secrets(study).model_dump_json(indent=1, exclude={"trials"})
-    replace_file(folder / SUMMARY_FILE, summary + "\n")
 
 
 def without_secrets(study: StudyRecord) -> StudyRecord:
@@ -380,38 +362,3 @@ def _read(file: Path) -> dict[str, Any]:
             "It was written by a newer tuner: upgrade to open it."
         )
     return dict(fields)
-
-
-_COLUMNS = (
-    *("number", "status", "seconds", "throughput", "step_seconds", "peak_gib", "need_gib", "host_gib"),
-    *("origin", "failed_phase", "cause"),
-)
-
-
-def trials_table(study: StudyRecord) -> str:
-    """The text of ``trials.csv``, with one row per trial."""
-    rows = [_row(trial, study.hardware.memory_kind) for trial in study.trials]
-    columns = dict.fromkeys([*_COLUMNS, "memory_kind", *study.space.values, *(c for r in rows for c in r)])
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(columns), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue()
-
-
-def _row(trial: TrialRecord, memory_kind: str) -> Mapping[str, object]:
-    row = {column: getattr(trial, column) for column in _COLUMNS} | {"memory_kind": memory_kind}
-    row |= trial.knobs
-    for name, phase in trial.phases.items():
-        row |= {f"seconds/{name}": phase.seconds, f"peak_gib/{name}": phase.peak_gib}
-    return {column: _cell(value) for column, value in row.items()}
-
-
-def _cell(value: object) -> object:
-    """Round numbers, and keep text to one line that a spreadsheet will not run as a formula."""
-    if isinstance(value, float):
-        return round(value, 4)
-    if isinstance(value, str):
-        text = " ".join(value.split())
-        return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
-    return value

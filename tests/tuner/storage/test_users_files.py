@@ -16,15 +16,15 @@ from trainer.config.load import dump_config, load_job
 from trainer.config.secrets import MASK
 from trainer.config.sources import split_arguments
 from trainer.errors import InputError
-from tuner.records import load_study, trials_table
+from tuner.records import load_study
 from tuner.report.page import write_report
-from tuner.search.driver import how_to_resume
-from tuner.search.folder import open_folder
-from tuner.search.process import train_command
+from tuner.report.terminal import how_to_resume, train_command
+from tuner.storage.files import trials_table
+from tuner.storage.folder import open_folder
 from tuner.trials.protocol import Outcome
 
 ROOT = Path(__file__).parents[3]
-RELEASED = [Path(__file__).with_name("sample_study"), *sorted(ROOT.glob("reports/published/*/"))]
+RELEASED = [Path(__file__).parents[1] / "search/sample_study", *sorted(ROOT.glob("reports/published/*/"))]
 ARGUMENTS = "reward.custom_reward_function.reward_kwargs"
 OOM = Outcome(status="oom", cause="CUDA out of memory.", failed_phase="update_actor")
 
@@ -146,16 +146,16 @@ def test_what_the_user_added_to_the_database_survives_a_failed_check(folder):
     assert optuna.load_study(study_name="another", storage=storage).user_attrs == {"mine": True}
 
 
-def test_the_users_attributes_survive_a_study_that_starts_anew(tmp_path):
+def test_the_users_attributes_and_trials_survive_a_study_that_starts_anew(tmp_path):
     run(tmp_path, fault=lambda request: Outcome(status="error", cause="KeyError", failed_phase="start"))
     storage = f"sqlite:///{tmp_path / 'study.db'}"
-    optuna.load_study(study_name=None, storage=storage).set_user_attr("ticket", 12)
+    failed = optuna.load_study(study_name=None, storage=storage)
+    failed.set_user_attr("ticket", 12)
+    failed.add_trial(optuna.trial.create_trial(value=1.0, user_attrs={"status": "mine"}))
     run(tmp_path)
     stored = optuna.load_study(study_name=None, storage=storage)
-    assert (stored.user_attrs, [t.user_attrs["status"] for t in stored.trials]) == (
-        {"ticket": 12},
-        ["ok"] * 2,
-    )
+    assert stored.user_attrs == {"ticket": 12}
+    assert [(t.number, t.user_attrs["status"]) for t in stored.trials] == [(0, "mine"), (1, "ok"), (2, "ok")]
 
 
 def files_with(text, folder):

@@ -10,11 +10,11 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from trainer.config.keys import ENGINE_ARGUMENTS, REF, REWARD_ARGUMENTS, SCORER
+from trainer.config.keys import ENGINE_ARGUMENTS, REWARD_ARGUMENTS
 from trainer.config.roles import roles
+from trainer.config.rules import ROLE_SECTIONS
 from trainer.config.secrets import public_arguments
 from trainer.specs.formats import FEATURES_OFF
-from trainer.specs.phases import RoleName
 from tuner.records import StudyRecord
 from tuner.space.definition import Definition, Range
 
@@ -40,19 +40,14 @@ _FREE_KEYS = re.compile(
 )
 #: The settings of a space that only say how long to go on.
 _FREE_SETTINGS = ("finalists", "rounds", "patience")
-#: The sections that do nothing in a job without their role.
-_ROLE_SECTIONS: dict[RoleName, str] = {"critic": "critic.", "ref": f"{REF}.", "reward_model": f"{SCORER}."}
 
 
-def differences(old: StudyRecord, new: StudyRecord, space: Definition, checksum: str | None) -> list[str]:
-    """A line for each thing that keeps the trials of a stored study from comparing with new ones.
-
-    ``space`` is the new study's. ``checksum`` is the stored study's ``space_checksum``, if it has one.
-    """
+def differences(old: StudyRecord, new: StudyRecord, space: Definition) -> list[str]:
+    """A line for each thing that keeps a stored study's trials from comparing with new ones in ``space``."""
     was, now = (_setup(study) | _contents(study) for study in (old, new))
     # The grids follow the job and the GPU, so they differ whenever those do.
     found = [*_job_differences(old, new), *_differing(was, now)]
-    found = found or _space_differences(old, new, space, checksum)
+    found = found or _space_differences(old, new, space)
     return [f"{name}: {_shown(there)} there, {_shown(here)} now" for name, there, here in found]
 
 
@@ -63,14 +58,12 @@ def space_checksum(space: Definition) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _space_differences(
-    old: StudyRecord, new: StudyRecord, space: Definition, checksum: str | None
-) -> list[tuple[str, Any, Any]]:
+def _space_differences(old: StudyRecord, new: StudyRecord, space: Definition) -> list[tuple[str, Any, Any]]:
     """How the spaces differ, if the user made them differ. Otherwise the study keeps its stored one."""
-    if checksum == space_checksum(space):
+    if old.space.checksum == space_checksum(space):
         return []
     found = list(_differing(_space(old), _space(new)))
-    if checksum is None and old.space.name == space.name:
+    if old.space.checksum is None and old.space.name == space.name:
         # Only the name is known of the space that it began with, so what the user's file states is compared.
         found = [each for each in found if _is_stated(space, *each)]
     return [(f"the space's {key}", there, here) for key, there, here in found]
@@ -90,7 +83,7 @@ def _is_stated(space: Definition, key: str, there: Any, here: Any) -> bool:
 def _job_differences(old: StudyRecord, new: StudyRecord) -> Iterator[tuple[str, Any, Any]]:
     built = roles(old.job) | roles(new.job)
     skipped = [REWARD_ARGUMENTS, *ENGINE_ARGUMENTS.values()]
-    skipped += [section for role, section in _ROLE_SECTIONS.items() if role not in built]
+    skipped += [f"{section}." for role, (section, _) in ROLE_SECTIONS.items() if role not in built]
     if old.inputs.data:  # the rows are compared, wherever their files are
         skipped.append("data.train_files")
     stored = FEATURES_OFF | {key: old.job.value(key) for key in _stored_keys(old.job)}

@@ -16,6 +16,7 @@ from tuner.hardware import host_memory_gib, list_gpus
 from tuner.records import Contents, Hardware, JobSource, Method, SpaceRecord, StudyRecord
 from tuner.space.definition import Settings
 from tuner.space.space import Space
+from tuner.storage.identity import space_checksum
 
 _ENGINE_PACKAGES = tuple(engine.package for engine in ENGINES.values() if engine.package)
 _PACKAGES = ("tuner", "torch", "transformers", *_ENGINE_PACKAGES, "liger-kernel", "optuna")
@@ -58,16 +59,8 @@ def job_source(written: Written) -> JobSource:
     return JobSource(references=references, spellings=spellings)
 
 
-def new_study(
-    name: str,
-    command: str,
-    space: Space,
-    rehearsal: Rehearsal,
-    hardware: Hardware,
-    data: str = "",
-    source: JobSource | None = None,
-) -> StudyRecord:
-    """A study with no trials yet. ``data`` is the fingerprint of the user's training rows."""
+def new_study(name: str, command: str, space: Space, rehearsal: Rehearsal, hardware: Hardware) -> StudyRecord:
+    """A study with no trials yet. The caller adds its ``source``, and what identifies its training rows."""
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
@@ -78,6 +71,7 @@ def new_study(
         gpu_memory_gib=rehearsal.gpu_memory_gib,
         notes=[*_stand_ins(space.job, rehearsal), *space.notes],
     )
+    shapes = {role: stored_shape(shape) for role, shape in space.ranges.shapes.items()}
     return StudyRecord(
         name=name,
         command=command,
@@ -90,12 +84,10 @@ def new_study(
             phases={key: space.phases_of(key) for key in space.values},
             response_length=space.definition.settings.response_length,
             tune_for=space.definition.settings.tune_for,
+            checksum=space_checksum(space.definition),
         ),
         job=space.job,
-        source=source,
-        inputs=Contents(
-            shapes={role: stored_shape(shape) for role, shape in space.ranges.shapes.items()}, data=data
-        ),
+        inputs=Contents(shapes=shapes, data=""),
     )
 
 

@@ -2,8 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -14,14 +13,17 @@ from sqlalchemy.pool import NullPool
 
 from trainer.errors import RunError
 from tuner.records import StudyRecord, without_secrets
-from tuner.search.parameters import Parameters
-from tuner.search.study import frozen
+from tuner.space.parameters import Parameters
 from tuner.space.space import Space
+from tuner.storage.optuna_trials import frozen
 
 #: The user attribute by which the search knows its own trials from any that the user has added.
 _OWN_ATTRIBUTE = "memory_kind"
 _OWN_TRIALS = """SELECT trial_id FROM trials JOIN studies USING (study_id)
     JOIN trial_user_attributes USING (trial_id) WHERE study_name = ? AND key = ? ORDER BY number"""
+_TABLES = ("trial_params", "trial_values", "trial_user_attributes", "trial_system_attributes", "trials")
+_RENUMBER = """UPDATE trials SET number = (SELECT COUNT(*) FROM trials AS earlier
+    WHERE earlier.study_id = trials.study_id AND earlier.trial_id < trials.trial_id)"""
 _ATTRIBUTE = "REPLACE INTO trial_{}_attributes (trial_id, key, value_json) VALUES (?, ?, ?)"
 _PARAMETER = (
     "REPLACE INTO trial_params (trial_id, param_name, param_value, distribution_json) VALUES (?, ?, ?, ?)"
@@ -35,11 +37,15 @@ def sync_database(file: Path, study: StudyRecord, space: Space, first: int = 0) 
     trial is added bare, and its parameters and attributes are written in SQL. That also updates old studies.
     """
     study, parameters = without_secrets(study), Parameters(space)
-    with _reported(file):
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
         if not file.exists():
             _create(file, study.name)
-        stored = _open(_storage(file), study.name)
+        stored = _open(file, study.name)
         with closing(sqlite3.connect(file)) as connection, connection:
+            connection.execute("PRAGMA secure_delete = ON")  # a cause that is replaced may quote a secret
+            if not study.trials:  # it may be starting anew
+                _delete_own_trials(connection, study.name)
             known = len(connection.execute(_OWN_TRIALS, (study.name, _OWN_ATTRIBUTE)).fetchall())
             trials = {t.number: frozen(t, study, parameters) for t in study.trials[min(first, known) :]}
             for record in study.trials[known:]:
@@ -50,7 +56,6 @@ def sync_database(file: Path, study: StudyRecord, space: Space, first: int = 0) 
                 bare.datetime_start = datetime.now() - timedelta(seconds=record.seconds)
                 stored.add_trial(bare)
             ids = [row[0] for row in connection.execute(_OWN_TRIALS, (study.name, _OWN_ATTRIBUTE))]
-            connection.execute("PRAGMA secure_delete = ON")  # a cause that is replaced may quote a secret
             for number, trial in trials.items():
                 for kind, fields in (("user", trial.user_attrs), ("system", trial.system_attrs)):
                     rows = [(ids[number], key, json.dumps(value)) for key, value in fields.items()]
@@ -59,33 +64,6 @@ def sync_database(file: Path, study: StudyRecord, space: Space, first: int = 0) 
                     if space.active(key, study.trials[number].knobs):
                         value = shape.to_internal_repr(trial.params[key])
                         connection.execute(_PARAMETER, (ids[number], key, value, distribution_to_json(shape)))
-
-
-def forget_trials(file: Path, name: str) -> None:
-    """Remove the search's own trials, for a study that starts anew. What the user has added stays."""
-    if not file.exists():
-        return
-    with _reported(file):
-        storage = _storage(file)
-        old = _open(storage, name)
-        attributes, others = old.user_attrs, [t for t in old.trials if _OWN_ATTRIBUTE not in t.user_attrs]
-        if len(others) == len(old.trials):
-            return
-        notes = storage.get_study_system_attrs(storage.get_study_id_from_name(name))  # a dashboard's
-        optuna.delete_study(study_name=name, storage=storage)  # Optuna cannot delete single trials
-        new = _open(storage, name)
-        for key, value in attributes.items():
-            new.set_user_attr(key, value)
-        for key, value in notes.items():
-            storage.set_study_system_attr(storage.get_study_id_from_name(name), key, value)
-        new.add_trials(others)
-
-
-@contextmanager
-def _reported(file: Path) -> Iterator[None]:
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    try:
-        yield
     except (SQLAlchemyError, sqlite3.Error, optuna.exceptions.StorageInternalError) as error:
         reason = getattr(error.__cause__ or error, "orig", error.__cause__ or error)
         raise RunError(
@@ -94,19 +72,24 @@ def _reported(file: Path) -> Iterator[None]:
         ) from error
 
 
-def _open(storage: optuna.storages.RDBStorage, name: str) -> optuna.Study:
-    return optuna.create_study(study_name=name, storage=storage, direction="maximize", load_if_exists=True)
+def _delete_own_trials(connection: sqlite3.Connection, name: str) -> None:
+    """Optuna cannot delete single trials, and expects those that are left to be numbered from 0."""
+    ids = connection.execute(_OWN_TRIALS, (name, _OWN_ATTRIBUTE)).fetchall()
+    for table in _TABLES:
+        connection.executemany(f"DELETE FROM {table} WHERE trial_id = ?", ids)
+    connection.execute(_RENUMBER)
 
 
 def _create(file: Path, name: str) -> None:
     """Create the database atomically. Optuna makes its tables in several transactions."""
     draft = file.with_name(f".{file.name}.tmp")
     draft.unlink(missing_ok=True)
-    _open(_storage(draft), name)
+    _open(draft, name)
     draft.replace(file)
 
 
-def _storage(file: Path) -> optuna.storages.RDBStorage:
+def _open(file: Path, name: str) -> optuna.Study:
     # Given a connection, SQLAlchemy never parses the path, and without a pool it keeps no file open.
     options = {"creator": lambda: sqlite3.connect(file), "poolclass": NullPool}
-    return optuna.storages.RDBStorage("sqlite:///", engine_kwargs=options, skip_compatibility_check=True)
+    storage = optuna.storages.RDBStorage("sqlite:///", engine_kwargs=options, skip_compatibility_check=True)
+    return optuna.create_study(study_name=name, storage=storage, direction="maximize", load_if_exists=True)
