@@ -28,7 +28,6 @@ MAIN_PHASE: dict[RoleName, str] = {
 LEARNERS: dict[RoleName, str] = {"actor": MODEL, "critic": "critic.model"}
 
 _GPU, _NETWORK = (Requires.GPU,), (Requires.NETWORK,)
-_RESHARDING = Memory(LESS, Slowdown.MORE_GATHERS, after_oom=False)
 
 
 def _batching(phase: str) -> Iterator[Knob]:
@@ -86,7 +85,6 @@ def _update(role: RoleName) -> Iterator[Knob]:
         only_if=(f"{fsdp}.offload_policy", True),
     )
     for kind, memory in {
-        "reshard_after_forward": _RESHARDING,
         "backward_prefetch": Memory(MORE, Slowdown.WAITING_IN_BACKWARD, after_oom=False),
         "use_no_sync_for_gradient_accumulation": Memory(MORE, Slowdown.MORE_REDUCTIONS, after_oom=False),
     }.items():
@@ -150,8 +148,13 @@ def _passes(role: RoleName) -> Iterator[Knob]:
     section, fsdp = ROLE_SECTIONS[role]
     passes = tuple(phase for phase in BATCHING_KEYS if PHASE_ROLE[phase] == role)
     knob = partial(Knob, role=role, owner=MAIN_PHASE[role], phases=passes)
-    if role not in LEARNERS:
-        yield knob(f"{fsdp}.reshard_after_forward", "reshard_after_forward", grid=None, memory=_RESHARDING)
+    yield knob(
+        f"{fsdp}.reshard_after_forward",
+        "reshard_after_forward",
+        grid=SWITCH if role in LEARNERS else None,
+        memory=Memory(LESS, Slowdown.MORE_GATHERS, after_oom=False),
+        requires=_NETWORK,
+    )
     yield knob(
         f"{fsdp}.forward_prefetch",
         "forward_prefetch",

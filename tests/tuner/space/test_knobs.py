@@ -56,6 +56,18 @@ def test_the_memory_model_agrees_with_each_declared_saving(space):
     assert {knob.kind for knob, gib in saved.items() if gib > 0.1} >= {"limit", "share", "fsdp_size", "chunk"}
 
 
+def test_a_knob_changes_the_memory_of_no_phase_but_those_that_it_declares(space):
+    model = MemoryModel(space.ranges.shapes, 79.0)
+    before = model.phases(space.job)
+    for key, values in space.values.items():
+        if KNOBS[key].kind == "enforce_eager":  # its graphs stay during sleep, and the headroom covers them
+            continue
+        for value in (values[0], values[-1]):
+            after = model.phases(space.config(space.canonical(space.own | {key: value})))
+            changed = {phase for phase in space.phases if after[phase].need_gib != before[phase].need_gib}
+            assert changed <= set(space.phases_of(key)), key
+
+
 @pytest.mark.parametrize("engine", ["vllm", "hf"])
 def test_a_knob_replaces_the_engine_exactly_if_the_workers_would(space, engine):
     job = space.job.with_values({"actor_rollout_ref.rollout.name": engine})
