@@ -108,6 +108,7 @@ def main(events):
     import torch
 
     from trainer.batching.batch import Batch, Trajectory
+    from trainer.config.keys import ROLLOUT
     from trainer.config.rehearsal import Rehearsal
     from trainer.config.schema import Config, Sampling
     from trainer.errors import RunError
@@ -207,13 +208,17 @@ def main(events):
     step.run()
     seen["step"] = step_metrics(step, 1.0)
     if rollout.name == "vllm":
+        from vllm.distributed.parallel_state import get_tp_group
+
         seen["limits"] = limits_of(engine)
         first_model, engines = weakref.ref(engine.llm.apply_model(lambda model: model)[0]), []
         del step, engine
-        for sequences in (4, rollout.max_num_seqs):
-            rank.configure(config.with_values({"actor_rollout_ref.rollout.max_num_seqs": sequences}))
+        smaller = {f"{ROLLOUT}.max_num_seqs": 4, f"{ROLLOUT}.tensor_model_parallel_size": 1}
+        for settings in (config.with_values(smaller), config):
+            rank.configure(settings)
             unlink_own_segments()
-            engines.append((limits_of(rank.engine)["max_num_seqs"], rank.meter.gpu and used()))
+            built = limits_of(rank.engine)["max_num_seqs"], get_tp_group().world_size
+            engines.append((built, rank.meter.gpu and used()))
         engine = rank.engine
         engine.load(rank.actor_weights())
         responses = generate()

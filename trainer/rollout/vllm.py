@@ -28,7 +28,7 @@ from trainer.rollout.settings import is_greedy, temperature_of
 from trainer.rollout.vllm_activity import EngineCollectives, cache_tokens, watching
 from trainer.rollout.vllm_decoding import burst_arguments, graph_sizes
 from trainer.rollout.vllm_emulation import mirrored_peers
-from trainer.rollout.vllm_shutdown import shut_down
+from trainer.rollout.vllm_shutdown import drop_other_groups, shut_down
 
 #: Features that some versions of vLLM have and switch on.
 _SWITCHED_OFF = {
@@ -52,6 +52,7 @@ class VllmEngine(Engine):
         steps = 1 if source.shape.lacks("decode_burst") else config.actor_rollout_ref.rollout.decode_burst
         bursts = burst_arguments(steps, vllm.__version__, arguments, source.config)
         self._in_bursts = bool(bursts)
+        drop_other_groups(self.ranks)
         with tempfile.TemporaryDirectory() as folder, mirrored_peers() if world.emulated else nullcontext():
             copy.deepcopy(source.config).save_pretrained(folder)
             self.llm = LLM(folder, **arguments, **bursts)

@@ -64,16 +64,15 @@ class EngineSpec:
     not_free_messages: tuple[str, ...] = ()
 
 
-#: What vLLM and SGLang size their cache, their buffers and their CUDA graphs by, once.
+#: What vLLM and SGLang size their weights, their cache, their buffers and their CUDA graphs by, once.
 _SIZING_KEYS = (
     "gpu_memory_utilization",
     "max_num_batched_tokens",
     "max_num_seqs",
     "enforce_eager",
     "enable_prefix_caching",
+    "tensor_model_parallel_size",
 )
-_VLLM_RESTART_KEYS = ("tensor_model_parallel_size", "engine_kwargs.vllm")  # they may change process groups
-_SGLANG_RESTART_KEYS = (*_SIZING_KEYS, "tensor_model_parallel_size", "engine_kwargs.sglang")
 
 #: By the value of ``actor_rollout_ref.rollout.name``.
 ENGINES = {
@@ -81,9 +80,9 @@ ENGINES = {
         "vLLM",
         "trainer.rollout.vllm:VllmEngine",
         package="vllm",
-        keys=(*_SIZING_KEYS, *_VLLM_RESTART_KEYS, "decode_burst", "calculate_log_probs"),
+        keys=(*_SIZING_KEYS, "engine_kwargs.vllm", "decode_burst", "calculate_log_probs"),
         rebuild_keys=_SIZING_KEYS,
-        restart_keys=_VLLM_RESTART_KEYS,
+        restart_keys=("engine_kwargs.vllm",),
         uses_triton=True,
         emulates_slice=True,
         preallocates=True,
@@ -105,8 +104,8 @@ ENGINES = {
         "SGLang",
         "trainer.rollout.sglang:SglangEngine",
         package="sglang",
-        keys=(*_SGLANG_RESTART_KEYS, "calculate_log_probs"),
-        restart_keys=_SGLANG_RESTART_KEYS,
+        keys=(*_SIZING_KEYS, "engine_kwargs.sglang", "calculate_log_probs"),
+        restart_keys=(*_SIZING_KEYS, "engine_kwargs.sglang"),
         uses_triton=True,
         spans_nodes=False,
         cuts_log_probs=False,

@@ -165,7 +165,7 @@ def test_vllm_does_not_go_on_without_a_weight(probe, setup):
 def test_vllm_is_replaced_in_its_process_and_leaves_nothing_behind(probe, setup):
     seen = probe(setup)["replaced"]
     (first, used_gib), (second, used_later_gib) = seen["engines"]
-    assert (first, second, seen["first_is_gone"]) == (4, LIMITS["max_num_seqs"], True)
+    assert (first, second, seen["first_is_gone"]) == ((4, 1), (LIMITS["max_num_seqs"], setup.ranks), True)
     assert seen["gap"] < (0.05 if setup.device == "cuda" else 1e-4)
     if setup.device == "cuda" and setup.ranks == 1:
         assert used_later_gib - used_gib < 0.05

@@ -120,7 +120,12 @@ def test_vllm_is_timed_and_checked_without_generating_the_step(setup, job, tmp_p
     config = load_job(job, [*LONG, *engine], model=str(model), gpus=4, device=setup.device).config
     with WorkerPool([interpreter(setup), "-c", WORKER]) as pool:
         workers = Workers(pool, config, tmp_path, True)
+        unsplit = config.with_values({"actor_rollout_ref.rollout.tensor_model_parallel_size": 1})
+        alone = workers.run("trial", config=unsplit)[0].steps[0]["gen"]
+        ranks = pool.launcher._node._active
         timed, checked = (workers.run(kind)[0].steps[0]["gen"] for kind in ("trial", "check"))
+        assert pool.launcher._node._active is ranks  # the same workers have built the other engine
+    assert timed.generation.cache_tokens == pytest.approx(2 * alone.generation.cache_tokens, rel=0.05)
     assert timed.generation.cache_tokens > config.max_sequence_length
     assert (timed.generation.basis, timed.communication.basis) == ("modelled", "projected")
     assert 0 < timed.communication.seconds < timed.seconds
