@@ -1,7 +1,6 @@
 # Every knob. `auto` is a grid that follows the job.
 headroom: 5%
-finalists: 2
-rounds: 3
+finalists: 1
 patience: 1
 knobs:
   # Each pass: a token limit or a micro-batch size

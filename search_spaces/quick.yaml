@@ -1,5 +1,4 @@
 # The knobs that matter most, with few trials and two rounds of confirmation runs.
-finalists: 1
 rounds: 2
 patience: 0
 knobs:

@@ -11,7 +11,9 @@ from trainer.rollout.settings import engine_settings, process_settings
 from tuner.records import Knobs, StudyRecord, TrialRecord
 from tuner.space.space import Space
 
-MIN_ROUNDS = 2
+MIN_ROUNDS, USUAL_ROUNDS = 2, 3
+#: A timing of this many seconds evens out its own noise, so the fewest rounds are enough.
+STEADY_SECONDS = 15.0
 #: Seconds for stopping the workers and writing the report.
 CLOSING_SECONDS = 5.0
 #: A confirmation run times a step of up to twice these seconds whole, and these seconds of a longer one.
@@ -88,10 +90,19 @@ class Budget:
 
     @property
     def part(self) -> float:
-        """The part of a step that the confirmation runs time. It follows the first trial that ran."""
-        steps = (trial.step_seconds for trial in self._study.trials if trial.step_seconds)
-        step = next(steps, self.estimated_step)
-        return 1.0 if step <= 2 * CONFIRMED_SECONDS else CONFIRMED_SECONDS / step
+        """The part of a step that the confirmation runs time."""
+        return 1.0 if self._first_step <= 2 * CONFIRMED_SECONDS else CONFIRMED_SECONDS / self._first_step
+
+    @property
+    def rounds(self) -> int:
+        """The rounds of confirmation runs, if there is time for them."""
+        usual = MIN_ROUNDS if self._first_step >= STEADY_SECONDS else USUAL_ROUNDS
+        return self._space.definition.settings.rounds or usual
+
+    @property
+    def _first_step(self) -> float:
+        """The step time of the first trial that ran, which later trials and a resume do not change."""
+        return next((t.step_seconds for t in self._study.trials if t.step_seconds), self.estimated_step)
 
     def allowance(self, knobs: Knobs) -> float:
         """The seconds that a trial may take and still leave time for the shortest verification."""

@@ -80,7 +80,7 @@ class TrialLoop:
         trials = max(0, (self.goal.trials or max(usual, done + 1)) - done)
         starts = (durations.warm is None) + trials * (self.goal.sampler in OPTUNA_SAMPLERS)
         seconds = trials * len(self.space.phases) * durations.phase + starts * durations.start
-        seconds += self.budget.verification(self.space.definition.settings.rounds)
+        seconds += self.budget.verification(self.budget.rounds)
         return min(seconds, self.budget.left)
 
     def _next(

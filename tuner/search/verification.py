@@ -56,7 +56,7 @@ class Verification:
         candidates, own = self._candidates(ranked), self.study.trials[0]
         # A candidate that may well lose to the user's settings is checked only once it has won.
         close = candidates and self._baseline_fits() and self._within(own, candidates[0], 2 * LEAST_SPREAD)
-        self.runner.progress.expect(min(self.budget.verification(self._settings.rounds), self.budget.left))
+        self.runner.progress.expect(min(self.budget.verification(self.budget.rounds), self.budget.left))
         if candidates and not close and not self._passes_check(candidates[0]):
             return None
         if not self._confirm_steadily(candidates + [own] * self._baseline_runs()):
@@ -154,7 +154,7 @@ class Verification:
             records = {number: ConfirmationRecord(trial=number) for number in numbers}
             self.study.finals = [*(f for f in self.study.finals if f.status != "ok"), *records.values()]
         done, least = min(len(records[n].repeats) for n in numbers), MIN_ROUNDS * (len(numbers) > 1)
-        wanted = range(self._settings.rounds, least, -1)
+        wanted = range(self.budget.rounds, least, -1)
         rounds = next((count for count in wanted if self._affords(contenders, count - done)), least)
         engines = {self.budget.durations.engine(trial.knobs) for trial in contenders}
         order = running_order(numbers, rounds, passes=2 if len(engines) > 1 else rounds)

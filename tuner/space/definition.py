@@ -45,8 +45,8 @@ class Settings(Section):
     response_length: LogNormal | None = None
     #: With ``verl``, trials run without the fast paths that verl lacks, and a config must also fit there.
     tune_for: Literal["tuner", "verl"] = "tuner"
-    finalists: int = Field(2, ge=1, le=8)
-    rounds: int = Field(3, ge=2, le=100)
+    finalists: int = Field(1, ge=1, le=8)
+    rounds: int | None = Field(None, ge=2, le=100)  # None: by the length of a step
     patience: int = Field(1, ge=0)  # trials in a row with no gain after which the search is strict
 
     @field_validator("headroom")

@@ -94,6 +94,14 @@ def test_the_baseline_is_first_and_has_the_whole_gpu(default):
     assert withheld == {79 * 0.05}
 
 
+@pytest.mark.parametrize(("prompts", "rounds"), [(32, 3), (256, 2)])
+def test_a_long_step_gets_fewer_rounds_of_confirmation_runs(tmp_path, prompts, rounds):
+    batch = f"data.train_batch_size={prompts}", "actor.ppo_mini_batch_size=32"
+    study, _ = run(tmp_path, "grpo-7b", *batch, space=f"knobs: {{{SHARE}: [0.75, 1]}}\n", trials=2)
+    assert (study.trials[0].step_seconds > 15) == (rounds == 2)
+    assert [len(record.repeats) for record in study.finals] == [rounds, rounds]
+
+
 @pytest.mark.parametrize(
     ("knobs", "overrides", "order"),
     [
@@ -104,7 +112,8 @@ def test_the_baseline_is_first_and_has_the_whole_gpu(default):
     ids=["one engine", "two engines", "a close runner-up that generates differently"],
 )
 def test_confirmation_runs_take_turns(tmp_path, knobs, overrides, order):
-    study, pool = run(tmp_path, "grpo-7b", *overrides, space=f"knobs: {{{knobs}}}\n", trials=3)
+    space = f"finalists: 2\nrounds: 3\nknobs: {{{knobs}}}\n"
+    study, pool = run(tmp_path, "grpo-7b", *overrides, space=space, trials=3)
     contenders = [study.job.with_values(study.trials[final.trial].knobs) for final in study.finals]
     assert contenders[-1] == study.job
     assert "".join("ABC"[contenders.index(request.config)] for request in of_kind(pool, "steps")) == order
