@@ -60,7 +60,7 @@ def main() -> None:
         jobs = [folder / "poor.yaml", folder / "study" / BEST_FILE]
         jobs[0].write_text(dump_config(study.job))
         speeds: list[list[float]] = [[], []]
-        for run, which in enumerate(running_order([0, 1], args.rounds, args.rounds)):
+        for run, which in enumerate(running_order([0, 1], args.rounds)):
             speeds[which] += train(jobs[which], folder / f"run-{run}", args.steps)
     print(f"{args.model} on {os.cpu_count()} {platform.machine()} cores, torch {study.versions['torch']}.")
     print(f"The search took {study.seconds:.0f} s and {len(study.trials)} trials. {study.message}\n")

@@ -30,7 +30,9 @@ class Validation(NamedTuple):
     scores: Scores
 
 
-def validate(rank: Rank, step: int, prompts: Sequence[Prompt]) -> Validation | None:
+def validate(
+    rank: Rank, step: int, prompts: Sequence[Prompt], rollouts: Rollouts | None = None
+) -> Validation | None:
     """Generate and score responses, and write nothing, so that a trial can too. None if nothing can score."""
 
     def run_model(conversations: Batch) -> Tensor:
@@ -40,7 +42,7 @@ def validate(rank: Rank, step: int, prompts: Sequence[Prompt]) -> Validation | N
         role.offload()
         return outputs
 
-    batch = generate_for_validation(rank, step, prompts, validation_rollouts(rank))
+    batch = generate_for_validation(rank, step, prompts, rollouts or validation_rollouts(rank))
     if (scorer := function_scorer(rank, prompts) or model_scorer(rank)) is None:
         return None
     scorer.start(prompts, batch)

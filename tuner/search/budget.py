@@ -11,9 +11,8 @@ from trainer.rollout.settings import engine_settings, process_settings
 from tuner.records import Knobs, StudyRecord, TrialRecord
 from tuner.space.space import Space
 
-MIN_ROUNDS, USUAL_ROUNDS = 2, 3
-#: A timing of this many seconds evens out its own noise, so the fewest rounds are enough.
-STEADY_SECONDS = 15.0
+#: Rounds of confirmation runs, unless the space gives their number.
+MIN_ROUNDS, USUAL_ROUNDS, MAX_ROUNDS = 2, 3, 5
 #: Seconds for stopping the workers and writing the report.
 CLOSING_SECONDS = 5.0
 #: A confirmation run times a step of up to twice these seconds whole, and these seconds of a longer one.
@@ -56,10 +55,6 @@ class Durations:
         ]
         self.phase = statistics.median(times or [self.phase])
 
-    def engine(self, knobs: Knobs) -> object:
-        """Equal for configs that the same engine can run."""
-        return engine_settings(self._space.config(knobs))
-
     def switch(self, before: Knobs | None, after: Knobs) -> float:
         """The seconds until workers that ran one config are ready for another."""
         if self._differ(process_settings, before, after):
@@ -90,19 +85,15 @@ class Budget:
 
     @property
     def part(self) -> float:
-        """The part of a step that the confirmation runs time."""
-        return 1.0 if self._first_step <= 2 * CONFIRMED_SECONDS else CONFIRMED_SECONDS / self._first_step
+        """The part of a step that the confirmation runs time. It follows the first trial that ran."""
+        steps = (trial.step_seconds for trial in self._study.trials if trial.step_seconds)
+        step = next(steps, self.estimated_step)
+        return 1.0 if step <= 2 * CONFIRMED_SECONDS else CONFIRMED_SECONDS / step
 
     @property
     def rounds(self) -> int:
-        """The rounds of confirmation runs, if there is time for them."""
-        usual = MIN_ROUNDS if self._first_step >= STEADY_SECONDS else USUAL_ROUNDS
-        return self._space.definition.settings.rounds or usual
-
-    @property
-    def _first_step(self) -> float:
-        """The step time of the first trial that ran, which later trials and a resume do not change."""
-        return next((t.step_seconds for t in self._study.trials if t.step_seconds), self.estimated_step)
+        """The rounds of confirmation runs to expect, if there is time for them."""
+        return self._space.definition.settings.rounds or USUAL_ROUNDS
 
     def allowance(self, knobs: Knobs) -> float:
         """The seconds that a trial may take and still leave time for the shortest verification."""
@@ -122,7 +113,7 @@ class Budget:
     def confirmation(self, contenders: Sequence[Knobs], rounds: int) -> float:
         """The seconds of so many rounds of confirmation runs, with any new engines and their warm-ups."""
         durations = self.durations
-        switches = 2 * sum(durations.switch(*pair) for pair in pairwise(contenders))
+        switches = sum(durations.switch(*pair) for pair in pairwise(contenders))
         best = self._study.best_trial
         steps = len(contenders) * ((best and best.step_seconds) or self.estimated_step) * self.part
-        return steps * (rounds + 0.5 * bool(switches)) + switches
+        return rounds * (steps + switches) + 0.5 * steps * bool(switches)

@@ -13,6 +13,8 @@ from tuner.trials.protocol import PhaseResult
 
 #: No gain is claimed below this, however well a few repeats happen to agree.
 LEAST_SPREAD = 0.01
+#: A difference of so many spreads is clear, and a spread of this fraction of the speed ratio is precise.
+_CLEAR_SPREADS, _PRECISE_SPREAD = 3, 0.05
 #: After a step on a busy machine, a spread of over this fraction of the gain calls for new steps.
 _WIDE_SPREAD = 0.2
 #: The relative error of modelled generation. Every repeat has the same one, so their scatter omits it.
@@ -60,6 +62,15 @@ class Match:
     def won(self) -> bool:
         """Whether ``new`` is faster by more than the noise."""
         return self.gain - self.spread > 1 and not self.void
+
+    @property
+    def clear(self) -> bool:
+        """Whether the difference is so far beyond the noise that looking at it early cannot mislead."""
+        return abs(self.gain - 1) >= _CLEAR_SPREADS * self.spread
+
+    @property
+    def precise(self) -> bool:
+        return self.spread <= _PRECISE_SPREAD * self.gain
 
     @property
     def disturbed(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from tuner.control import unchanged_phases
 from tuner.records import CheckRecord, ConfirmationRecord, Repeat, Result, TrialRecord, Verdict, highest
-from tuner.search.budget import MIN_ROUNDS, Budget
+from tuner.search.budget import MAX_ROUNDS, MIN_ROUNDS, USUAL_ROUNDS, Budget
 from tuner.search.observations import judge
 from tuner.search.runner import TrialRunner
 from tuner.search.selection import Selection
@@ -20,13 +20,9 @@ CLEAR_LEAD = 0.05
 MAX_RERUNS = 2
 
 
-def running_order(contenders: list[int], rounds: int, passes: int) -> list[int]:
+def running_order(contenders: list[int], rounds: int) -> list[int]:
     """Order the trials' steps as A B B A, so that a drift in the machine's speed affects all alike."""
-    order: list[int] = []
-    for index in range(passes):
-        repeats = rounds // passes + (index < rounds % passes)
-        order += [trial for trial in contenders[:: -1 if index % 2 else 1] for _ in range(repeats)]
-    return order
+    return [trial for index in range(rounds) for trial in contenders[:: -1 if index % 2 else 1]]
 
 
 def discard_repeats(confirmations: list[ConfirmationRecord]) -> None:
@@ -154,19 +150,28 @@ class Verification:
             records = {number: ConfirmationRecord(trial=number) for number in numbers}
             self.study.finals = [*(f for f in self.study.finals if f.status != "ok"), *records.values()]
         done, least = min(len(records[n].repeats) for n in numbers), MIN_ROUNDS * (len(numbers) > 1)
-        wanted = range(self.budget.rounds, least, -1)
+        wanted = range(self._settings.rounds or MAX_ROUNDS, least, -1)
         rounds = next((count for count in wanted if self._affords(contenders, count - done)), least)
-        engines = {self.budget.durations.engine(trial.knobs) for trial in contenders}
-        order = running_order(numbers, rounds, passes=2 if len(engines) > 1 else rounds)
+        order = running_order(numbers, rounds)
         for place, number in enumerate(order, 1):
             if len(records[number].repeats) < order[:place].count(number):
+                if self._settings.rounds is None and self._is_settled([records[n] for n in numbers]):
+                    break
                 enough = all(len(records[n].repeats) >= max(1, least) for n in numbers)
                 if enough and records[number].seconds * self.budget.part > self._time_to_confirm(contenders):
                     break
-                self._repeat(records[number], f"Confirmation run {place} of {len(order)}")
+                self._repeat(records[number], f"Confirmation run {place}")
             if records[number].status != "ok":
                 return False
         return True
+
+    def _is_settled(self, records: list[ConfirmationRecord]) -> bool:
+        """Whether a round has just ended, and leaves every difference clear or else precisely known."""
+        rounds = len(records[0].repeats)
+        if rounds < MIN_ROUNDS or any(len(record.repeats) != rounds for record in records):
+            return False
+        matches = [self._match(record.trial, records[-1].trial) for record in records[:-1]]
+        return all(match.clear or (rounds >= USUAL_ROUNDS and match.precise) for match in matches)
 
     def _affords(self, contenders: list[TrialRecord], rounds: int) -> bool:
         seconds = self.budget.confirmation([trial.knobs for trial in contenders], rounds)

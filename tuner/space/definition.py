@@ -46,7 +46,7 @@ class Settings(Section):
     #: With ``verl``, trials run without the fast paths that verl lacks, and a config must also fit there.
     tune_for: Literal["tuner", "verl"] = "tuner"
     finalists: int = Field(1, ge=1, le=8)
-    rounds: int | None = Field(None, ge=2, le=100)  # None: by the length of a step
+    rounds: int | None = Field(None, ge=2, le=100)  # None: until the gain is clear
     patience: int = Field(1, ge=0)  # trials in a row with no gain after which the search is strict
 
     @field_validator("headroom")

@@ -4,11 +4,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import median_low
 
 import numpy as np
 import torch
 
-from trainer.batching.batch import Batch
+from trainer.batching.batch import Batch, Ints
 from trainer.config.rehearsal import Lengths
 from trainer.rollout.engine import GenerationRequest
 from trainer.rollout.generation import BatchRequest
@@ -70,22 +71,39 @@ class EngineTimer:
 
     def measure(self) -> EngineSpeed:
         """Fit the engine's speed to the probes' median times. Every rank gets the same result."""
-        repeats: list[list[float]] = []
-        while len(repeats) < MOST_REPEATS and np.sum(repeats) < ENOUGH_SECONDS:
-            repeats.append([self.run(probe) for probe in self.probes.timed])
-        schedules = [replay(probe, self.limits) for probe in self.probes.timed]
-        return fitted_speed(self.probes.sizes, list(zip(schedules, np.median(repeats, axis=0), strict=True)))
+        seconds = self._median_seconds(self.probes.fresh)
+        first, _ = continued = self.probes.continued
+        prompts, cached = self._new_prompts(first), self.limits.shares_prefixes
+        if cached:  # the timed runs then have no prefill, and are quick enough to repeat
+            self.run(first, prompts)
+        seconds += self._median_seconds(continued, prompts, least_repeats=2 if cached else 1)
+        return fitted_speed(self.probes, self.limits, seconds)
 
-    def run(self, probe: Probe) -> float:
-        """Generate after new random prompts, which no prefix cache knows. Returns the slowest rank's time."""
-        rank, rollout, vocab = self._rank, self._config.actor_rollout_ref.rollout, self.work.shape.vocab
+    def run(self, probe: Probe, prompts: list[Ints] | None = None) -> float:
+        """Generate after these prompts, or else after new ones. Returns the slowest rank's time."""
+        rank, rollout = self._rank, self._config.actor_rollout_ref.rollout
         requests = [
-            GenerationRequest(
-                self._tokens.integers(vocab, size=size.prompt), size.response, frozenset(), seed
+            GenerationRequest(prompt, size.response, frozenset(), seed)
+            for seed, (size, prompt) in enumerate(
+                zip(probe, prompts or self._new_prompts(probe), strict=True)
             )
-            for seed, size in enumerate(probe)
         ]
         start = time.perf_counter()
         rank.engine.generate(requests, rollout, rollout, rank.meter.heartbeat)
         rank.world.synchronize()
         return float(rank.world.max(torch.tensor([time.perf_counter() - start], dtype=torch.float64)))
+
+    def _new_prompts(self, probe: Probe) -> list[Ints]:
+        """Random prompts, which no prefix cache knows."""
+        return [self._tokens.integers(self.work.shape.vocab, size=size.prompt) for size in probe]
+
+    def _median_seconds(
+        self, probes: Sequence[Probe], prompts: list[Ints] | None = None, least_repeats: int = 1
+    ) -> list[float]:
+        """Each probe's median time. Of two times it is the lower, since a busy host only ever adds to one."""
+        repeats: list[list[float]] = []
+        while len(repeats) < MOST_REPEATS and (
+            len(repeats) < least_repeats or np.sum(repeats) < ENOUGH_SECONDS
+        ):
+            repeats.append([self.run(probe, prompts) for probe in probes])
+        return [median_low(times) for times in zip(*repeats, strict=True)]

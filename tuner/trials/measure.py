@@ -13,7 +13,7 @@ from trainer.config.roles import output_columns, phases
 from trainer.errors import RunError
 from trainer.rewards.scoring import collect_scores
 from trainer.rollout.engine import Engine
-from trainer.rollout.generation import BatchRequest
+from trainer.rollout.generation import BatchRequest, Rollouts
 from trainer.rollout.settings import is_greedy
 from trainer.rollout.synthetic import SyntheticRollouts
 from trainer.runtime.rank import Rank
@@ -26,6 +26,7 @@ from trainer.runtime.sources import (
     random_scorer,
     step_sources,
     synthetic_rollouts,
+    validation_rollouts,
 )
 from trainer.specs.phases import BATCHING_KEYS, ENGINE_PHASES, PHASE_ROLE, UPDATES, Phase
 from trainer.step import Step
@@ -45,7 +46,8 @@ from tuner.trials.stress import stress
 TIMED_TOKENS = {"cuda": 32768, "cpu": 2048}
 #: Whether a process's first run of a phase is slow, as kernels specialise for shapes that are not round.
 STARTS_COLD = {"cuda": True, "cpu": False}
-WARM_UP_TOKENS = 4  # of each response
+#: Tokens of each response in an engine's warm-up, and at most in the validation of a worst-case check.
+WARM_UP_TOKENS, VALIDATED_TOKENS = 4, 128
 
 
 def made_up_batch(step: Step, request: BatchRequest | None = None) -> Batch:
@@ -145,7 +147,7 @@ class TrialExecutor:
         if prompts := rank.inputs.prompts.val[: rank.config.data.train_batch_size]:
             with rank.meter.phase(Phase.TESTING) as cost:
                 self._fill_engine_as_validation_does()
-                validate(rank, 0, prompts)
+                validate(rank, 0, prompts, self._brief_rollouts() if timer.limits.paged else None)
             self._send(0, Phase.TESTING, result_of(cost))
         with rank.meter.phase(Phase.SAVE_CHECKPOINT) as cost:
             rehearse_save(rank)
@@ -166,6 +168,13 @@ class TrialExecutor:
                 responses=(min(WARM_UP_TOKENS, data.max_response_length),) * (len(prompts) * n),
             )
             generate_for_validation(rank, 0, prompts, synthetic_rollouts(rank, lengths))
+
+    def _brief_rollouts(self) -> Rollouts:
+        """Validation's rollouts, cut short. A paged engine needs no more memory for longer responses."""
+        config = self._rank.config
+        limit = min(VALIDATED_TOKENS, config.data.max_response_length)
+        brief = config.with_values({"data.max_response_length": limit})
+        return dataclasses.replace(validation_rollouts(self._rank), config=brief)
 
     def _step(self) -> Step:
         """A step with the first batch of prompts, past any critic warm-up, that skips no response."""

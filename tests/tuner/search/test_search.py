@@ -14,7 +14,6 @@ from tuner.records import ConfirmationRecord, Repeat, load_study
 from tuner.report.terminal import result_lines
 from tuner.search.budget import parse_duration
 from tuner.search.verdict import Match
-from tuner.search.verification import running_order
 from tuner.space.knobs import KEYS
 from tuner.trials.protocol import Outcome
 
@@ -94,11 +93,20 @@ def test_the_baseline_is_first_and_has_the_whole_gpu(default):
     assert withheld == {79 * 0.05}
 
 
-@pytest.mark.parametrize(("prompts", "rounds"), [(32, 3), (256, 2)])
-def test_a_long_step_gets_fewer_rounds_of_confirmation_runs(tmp_path, prompts, rounds):
-    batch = f"data.train_batch_size={prompts}", "actor.ppo_mini_batch_size=32"
-    study, _ = run(tmp_path, "grpo-7b", *batch, space=f"knobs: {{{SHARE}: [0.75, 1]}}\n", trials=2)
-    assert (study.trials[0].step_seconds > 15) == (rounds == 2)
+@pytest.mark.parametrize(
+    ("share", "noise", "rounds"),
+    [(0.25, 0.001, 2), (0.75, 0.001, 3), (0.25, 0.15, 5)],
+    ids=["a clear gain", "a small gain", "a noisy machine"],
+)
+def test_confirmation_runs_go_on_until_the_gain_is_clear_or_precise(tmp_path, share, noise, rounds):
+    (tmp_path / "space.yaml").write_text(f"knobs: {{{SHARE}: [{share}, 1]}}\n")
+    space = make_space("grpo-7b", "actor.ppo_max_token_len_per_gpu=4096", space=tmp_path / "space.yaml")
+
+    def noisy_confirmation(request):
+        pool.noise["update_actor"] = noise if request.kind == "steps" else 0.0
+
+    pool = SimulatedPool(space, noise=0.001, fault=noisy_confirmation)
+    study = search(tmp_path, space, pool, trials=2)
     assert [len(record.repeats) for record in study.finals] == [rounds, rounds]
 
 
@@ -106,7 +114,7 @@ def test_a_long_step_gets_fewer_rounds_of_confirmation_runs(tmp_path, prompts, r
     ("knobs", "overrides", "order"),
     [
         (f"{SHARE}: [0.75, 1]", [], "ABBAAB"),
-        (f"{UTILIZATION}: [0.22, 0.5]", [f"{UTILIZATION}=0.22"], "AABBBA"),
+        (f"{UTILIZATION}: [0.22, 0.5]", [f"{UTILIZATION}=0.22"], "ABBAAB"),
         (f"{SHARE}: 0.75, {BURST}: [16, 64]", [f"{BURST}=16"], "ABCCBAABC"),
     ],
     ids=["one engine", "two engines", "a close runner-up that generates differently"],
@@ -520,10 +528,6 @@ def test_a_disturbed_trial_is_repeated(tmp_path):
     study, pool = run(tmp_path, trials=1, fault=lambda request: answers.pop() if answers else None)
     assert pool.kinds()[:2] == ["trial", "trial"]
     assert [trial.status for trial in study.trials] == ["ok"]
-
-
-def test_finals_with_two_engines_restart_twice():
-    assert running_order([1, 0], 3, passes=2) == [1, 1, 0, 0, 0, 1]
 
 
 def test_durations():

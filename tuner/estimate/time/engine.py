@@ -13,6 +13,7 @@ from trainer.specs.families import Shape
 from tuner.estimate.memory.layout import FP32, compute_width
 from tuner.estimate.time.communication import traffic_seconds
 from tuner.estimate.time.passes import LAYER_OPERATIONS
+from tuner.estimate.time.probes import Probes
 from tuner.estimate.time.rates import KERNEL, PYTHON_CALL, Rates
 from tuner.estimate.time.results import UNIT_COSTS, EngineSpeed
 from tuner.estimate.time.scheduler import Floats, Schedule, SchedulerLimits
@@ -37,19 +38,23 @@ def schedule_seconds(schedule: Schedule, speed: EngineSpeed) -> float:
     return float(run_seconds(schedule, speed).sum())
 
 
-def fitted_speed(sizes: Sequence[int], timings: Sequence[tuple[Schedule, float]]) -> EngineSpeed:
-    """The speed that best explains how long these short generations took, with no cost below zero.
+def fitted_speed(probes: Probes, limits: SchedulerLimits, seconds: Sequence[float]) -> EngineSpeed:
+    """The speed that best explains how long the timed probes took, with no cost below zero.
 
     A larger batch never steps faster, so the unknowns are what each batch size adds to the one before.
     """
+    sizes, times = probes.sizes, np.array(seconds)
     units = [_speed(sizes, row) for row in np.eye(len(sizes) + len(UNIT_COSTS))]
-    counts = np.array(
-        [[schedule_seconds(each, unit) / seconds for unit in units] for each, seconds in timings]
-    )
+    counts = np.array([[schedule_seconds(each, unit) for unit in units] for each in probes.schedules(limits)])
+    # One equation for each fresh probe, and one for the difference between the two continued ones.
+    equations = np.eye(len(times))[:-1]
+    equations[-1, -2:] = -1, 1
+    equations /= (np.abs(equations) @ times)[:, None]  # noise is in proportion to the time
+    counts, wanted = equations @ counts, equations @ times
     scale = np.maximum(counts.max(axis=0), np.finfo(float).tiny)
     costs, used = np.zeros(len(units)), np.ones(len(units), dtype=bool)
     while True:
-        costs[used] = np.linalg.lstsq((counts / scale)[:, used], np.ones(len(timings)))[0]
+        costs[used] = np.linalg.lstsq((counts / scale)[:, used], wanted)[0]
         if costs.min() >= 0:
             return _speed(sizes, costs / scale)
         worst = costs.argmin()

@@ -1,20 +1,23 @@
 """The short generations from which an engine's speed is fitted, and those that fill its memory."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
-from tuner.estimate.time.scheduler import BLOCK_TOKENS, RequestSize, Schedule, SchedulerLimits
+from tuner.estimate.time.scheduler import BLOCK_TOKENS, RequestSize, Schedule, SchedulerLimits, replay
 
 #: A few requests that an engine generates together, each with a prompt of its own.
 Probe = tuple[RequestSize, ...]
 
 DECODE_STEPS = 64  # of a probe, or two bursts if that is more
-#: The probe of long contexts decodes for longer, since the noise of its long prefill must not hide that.
-LONG_DECODE_STEPS = 256
+#: The probe of long contexts decodes for longer, since most of a step's time is scaled up from it.
+LONG_DECODE_STEPS = 192
 SHORT_PROMPT = 8
-#: The tokens that the probe of long contexts caches at most: enough to read for as long as the weights.
-CONTEXT_TOKENS = 65536
+#: The most tokens of long prompts whose prefill is timed.
+PREFILL_TOKENS = 32768
+#: The most tokens that the probe of long contexts caches. Attention reads a small cache more slowly,
+#: so it should be as full as in a real step. Without prefix caching, every run must compute them again.
+CONTEXT_TOKENS, UNCACHED_CONTEXT_TOKENS = 262144, 65536
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Probes:
     decoding: tuple[Probe, ...]
     #: One token from each request, which shows what is not decoding: the smallest, widest and longest batch.
     prefills: tuple[Probe, Probe, Probe]
+    #: The same long prompts, for one token and for many. They differ only by decode steps at long contexts.
+    continued: tuple[Probe, Probe]
 
     @classmethod
     def of(cls, schedule: Schedule, limits: SchedulerLimits, longest: int) -> Self:
@@ -38,16 +43,30 @@ class Probes:
         usual = schedule.context.sum() / (schedule.steps @ schedule.running)
         long_steps = max(steps, min(LONG_DECODE_STEPS, longest // 4))
         long = int(max(short, min(usual - long_steps / 2, longest - long_steps - limits.burst)))
-        tokens = min(CONTEXT_TOKENS, room, (schedule.context / schedule.steps).max())
+        most = CONTEXT_TOKENS if limits.shares_prefixes else UNCACHED_CONTEXT_TOKENS
+        tokens = min(most, room, (schedule.context / schedule.steps).max())
         count = int(max(1, min(top, tokens / (long + long_steps + _slack(limits)))))
-        decoding = (*(_alike(size, short, steps) for size in sizes), _alike(count, long, long_steps))
+        prefilled = min(count, math.ceil(PREFILL_TOKENS / long))
         return cls(
-            tuple(sizes), decoding, (_alike(1, short, 1), _alike(top, short, 1), _alike(count, long, 1))
+            sizes=tuple(sizes),
+            decoding=tuple(_alike(size, short, steps) for size in sizes),
+            prefills=(_alike(1, short, 1), _alike(top, short, 1), _alike(prefilled, long, 1)),
+            continued=(_alike(count, long, 1), _alike(count, long, long_steps)),
         )
 
     @property
-    def timed(self) -> tuple[Probe, ...]:
+    def fresh(self) -> tuple[Probe, ...]:
+        """The probes that get new prompts in every run."""
         return *self.prefills, *self.decoding
+
+    @property
+    def timed(self) -> tuple[Probe, ...]:
+        return *self.fresh, *self.continued
+
+    def schedules(self, limits: SchedulerLimits) -> list[Schedule]:
+        """The schedule of each timed probe. Prompts that the prefix cache holds all start in one step."""
+        at_once = replace(limits, max_batched_tokens=2 * CONTEXT_TOKENS) if limits.shares_prefixes else limits
+        return [replay(probe, limits) for probe in self.fresh] + [replay(p, at_once) for p in self.continued]
 
 
 def fullest_probes(sequences: int, limits: SchedulerLimits, longest: int) -> tuple[Probe, Probe]:

@@ -35,6 +35,12 @@ def batch(prompts, n=8):
     return [RequestSize(at // n, asked[at // n], length) for at, length in enumerate(answered)]
 
 
+def probe_seconds(probes, settings):
+    """What the timed probes take. The prompts of the last two come from the cache, and are only hashed."""
+    schedules, cached = probes.schedules(settings), SPEED.model_copy(update={"prefill": 5e-7})
+    return np.array([*map(schedule_seconds, schedules, [SPEED] * len(probes.fresh) + [cached] * 2)])
+
+
 def test_a_burst_runs_to_its_end_because_no_stop_is_foreseen():
     assert replay([RequestSize(0, 10, 33)], limits()).steps.sum() == 48
     assert replay([RequestSize(0, 10, 33)], limits(burst=1)).steps.sum() == 33
@@ -86,20 +92,33 @@ def test_a_sample_of_a_large_engine_takes_about_as_long_as_all_of_it(settings):
 def test_seconds_of_noisy_probes_predict_minutes_of_generation(settings, seed):
     schedule, noise = replay(batch(64), settings), np.random.default_rng(seed)
     probes = Probes.of(schedule, settings, LONGEST)
-    replayed = [replay(probe, settings) for probe in probes.timed]
-    timings = [(each, schedule_seconds(each, SPEED) * noise.normal(1, 0.005)) for each in replayed]
+    replayed = probes.schedules(settings)
     assert not any(each.preemptions for each in replayed)
-    assert sum(seconds for _, seconds in timings) < 15 < 200 < schedule_seconds(schedule, SPEED)
-    fitted = fitted_speed(probes.sizes, timings)
+    seconds = probe_seconds(probes, settings)
+    assert sum(seconds) < 15 < 200 < schedule_seconds(schedule, SPEED)
+    # A busy host adds up to 50 ms to each.
+    fitted = fitted_speed(probes, settings, seconds + noise.uniform(0, 0.05, len(seconds)))
     assert schedule_seconds(schedule, fitted) == pytest.approx(schedule_seconds(schedule, SPEED), rel=0.05)
+
+
+def test_a_kernel_that_reads_a_small_cache_slowly_does_not_mislead_the_model():
+    """As on an H200, where a token took 22 ns in a cache of 60,000 and about 17 in one of 300,000."""
+
+    def slower(schedule):
+        return 5e-4 * schedule.steps @ np.minimum(1, schedule.context / schedule.steps / 60_000)
+
+    settings = limits(450_000, burst=64)
+    schedule = replay(batch(32), settings)
+    probes = Probes.of(schedule, settings, LONGEST)
+    seconds = probe_seconds(probes, settings) + [slower(each) for each in probes.schedules(settings)]
+    modelled = schedule_seconds(schedule, fitted_speed(probes, settings, seconds))
+    assert modelled == pytest.approx(schedule_seconds(schedule, SPEED) + slower(schedule), rel=0.02)
 
 
 def test_no_fitted_cost_is_negative_however_the_timings_fall():
     probes = Probes.of(replay(batch(4), limits()), limits(), LONGEST)
     seconds = np.random.default_rng(0).uniform(0.01, 1, len(probes.timed))
-    fitted = fitted_speed(
-        probes.sizes, [(replay(p, limits()), s) for p, s in zip(probes.timed, seconds, strict=True)]
-    )
+    fitted = fitted_speed(probes, limits(), seconds)
     assert list(fitted.steps) == sorted(fitted.steps)
     assert min(fitted.steps[0], fitted.context, fitted.prefill, fitted.request, fitted.admission) >= 0
 
