@@ -4,10 +4,12 @@ import copy
 import dataclasses
 import gc
 import importlib
+import operator
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ import vllm
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from vllm import LLM, EngineArgs, SamplingParams
+from vllm.model_executor.models import registry
 from vllm.sampling_params import RequestOutputKind
 
 from trainer.config.roles import wants_cut_log_probs
@@ -55,7 +58,9 @@ class VllmEngine(Engine):
         drop_other_groups(self.ranks)
         with tempfile.TemporaryDirectory() as folder, mirrored_peers() if world.emulated else nullcontext():
             copy.deepcopy(source.config).save_pretrained(folder)
-            self.llm = LLM(folder, **arguments, **bursts)
+            # On a new machine, vLLM would import itself again in a child, only to inspect the model's class.
+            with patch.object(registry, "_run_in_subprocess", operator.call, create=True):
+                self.llm = LLM(folder, **arguments, **bursts)
         self._scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
         self._collectives = EngineCollectives(world, source.shape, dtype)
         self.recorder.cache_tokens = cache_tokens(self._scheduler)
