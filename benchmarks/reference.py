@@ -22,12 +22,13 @@ from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths, Rehearsal
 from trainer.config.schema import Config
+from trainer.specs.phases import Phase
 from trainer.system.files import replace_file
-from tuner.records import BEST_FILE, LENGTHS_FILE, SUMMARY_FILE, Knobs, StudyRecord, load_study
+from tuner.records import BEST_FILE, LENGTHS_FILE, SUMMARY_FILE, Knobs, Result, StudyRecord, load_study
 from tuner.space.definition import Settings
 from tuner.storage.describe import find_hardware
 from tuner.trials.pool import WorkerPool
-from tuner.trials.protocol import Outcome, TrialRequest
+from tuner.trials.protocol import Outcome, PhaseResult, TrialRequest
 
 FILE = "reference.json"
 STAGES = ("search", "rehearsal", "baselines", "longest")
@@ -43,7 +44,9 @@ OFFLOADS = (
     "critic.fsdp.param_offload",
     f"{ACTOR}.fsdp_config.param_offload",
 )
-REHEARSED_STEPS, BASELINE_STEPS = 3, 2
+BASELINE_STEPS = 2
+#: After its first step, a rehearsal times as many as fit into these seconds, from one to three.
+REHEARSED_SECONDS = 60.0
 OVER_HAND_TUNED = "Speed-up over hand-tuned"
 OWN_TIME = "The same with each step's own generation time"
 
@@ -88,9 +91,11 @@ class ReferenceRun:
         """Time real steps of the emitted config with ``tuner train``."""
         if self.figures.rehearsal:
             return
-        self._require(load_study(self._folder).hardware.name, "The search")
+        study = load_study(self._folder)
+        self._require(study.hardware.name, "The search")
+        steps = min(3, max(1, int(REHEARSED_SECONDS / _result(study).predicted_step_seconds)))
         with tempfile.TemporaryDirectory() as run:
-            keys = {"total_training_steps": 1 + REHEARSED_STEPS, "max_oom_restarts": 0}
+            keys = {"total_training_steps": 1 + steps, "max_oom_restarts": 0}
             settings = keys | {"default_local_dir": run, "val_before_train": False}
             overrides = [f"trainer.{key}={value}" for key, value in settings.items()]
             self._tuner("train", self._folder / BEST_FILE, "--lengths", self._folder, *overrides)
@@ -165,8 +170,7 @@ class ReferenceRun:
 
 def column(study: StudyRecord, figures: Reference) -> Iterator[tuple[str, str]]:
     """Yield the label and the text of each cell in one job's column of the results table."""
-    if not (result := study.result):
-        raise SystemExit(f"The search of {study.name} has not finished.")
+    result = _result(study)
 
     def over(baseline: Outcome) -> str:
         if baseline.status != "ok":
@@ -190,15 +194,33 @@ def column(study: StudyRecord, figures: Reference) -> Iterator[tuple[str, str]]:
     if figures.checklist:
         yield "Speed-up over the checklist", over(figures.checklist)
     if figures.rehearsal:
-        predicted, real = result.predicted_step_seconds, median(row["step"] for row in figures.rehearsal)
-        yield (
-            "Predicted step against rehearsed",
-            f"{predicted:.1f} s, {real:.1f} s: {predicted / real - 1:+.1%}",
-        )
+        predicted = result.predicted_step_seconds - sum(map(_projected, result.best.phases.values()))
+        yield "Predicted step against rehearsed", _against(predicted, figures.rehearsal, "step")
+        if (gen := study.trials[result.best.trial].phases[Phase.GEN]).generation and gen.share < 1:
+            modelled = _against(gen.seconds - _projected(gen), figures.rehearsal, Phase.GEN)
+            yield "Modelled generation against rehearsed", modelled
     if figures.longest:
         yield "A step at maximum lengths", _at_maximum(figures.longest)
     if figures.offloaded_longest:
         yield "The same with hand-tuned settings", _at_maximum(figures.offloaded_longest)
+
+
+def _result(study: StudyRecord) -> Result:
+    if study.result is None:
+        raise SystemExit(f"The search of {study.name} has not finished.")
+    return study.result
+
+
+def _projected(phase: PhaseResult) -> float:
+    """What a trial adds for the ranks that emulation leaves out, and a rehearsal therefore lacks."""
+    if phase.communication is None or phase.communication.basis != "projected":
+        return 0.0
+    return phase.communication.exposed_seconds + phase.wait_seconds
+
+
+def _against(predicted: float, rehearsal: list[dict[str, float]], name: str) -> str:
+    real = median(row[name] for row in rehearsal)
+    return f"{predicted:.1f} s, {real:.1f} s: {predicted / real - 1:+.1%}"
 
 
 def _at_maximum(outcome: Outcome) -> str:

@@ -45,7 +45,7 @@ def main() -> None:
         type=float,
         nargs="+",
         default=[0.1, 0.3, 0.5, 0.7],
-        help="the values of gpu_memory_utilization, each of which restarts the workers",
+        help="the values of gpu_memory_utilization, each of which takes a new engine",
     )
     recording.add_argument("--gpu-memory", type=float, default=79)
     args = parser.parse_args()

@@ -6,6 +6,7 @@ import pytest
 from benchmarks.reference import Reference, ReferenceRun, column
 from tests.support.simulated_pool import SimulatedPool, make_space, search
 from trainer.config.load import dump_config
+from tuner.estimate.time.results import CommunicationTime
 from tuner.records import load_study
 
 JOB = Path(__file__).parents[3] / "benchmarks/jobs/ppo-7b-40g.yaml"
@@ -75,3 +76,12 @@ def test_times_from_two_gpus_are_never_compared(folder):
         run.rehearsal()
     with pytest.raises(SystemExit, match="An earlier baseline ran on an Other GPU"):
         baselines(folder, 54)
+
+
+def test_a_rehearsal_is_compared_without_what_emulation_only_projects(folder):
+    study = load_study(folder)
+    gen, predicted = study.result.best.phases["gen"], study.result.predicted_step_seconds
+    gen.communication = CommunicationTime(seconds=1.5, hidden_seconds=0.5, basis="projected")
+    gen.wait_seconds = 0.25
+    cells = dict(column(study, Reference(rehearsal=[{"step": (predicted - 1.25) / 1.02}])))
+    assert cells["Predicted step against rehearsed"].endswith("+2.0%")
