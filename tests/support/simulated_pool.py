@@ -24,7 +24,7 @@ from tuner.storage.folder import open_folder
 from tuner.trials.protocol import Outcome, PhaseResult
 
 JOBS = Path(__file__).parents[2] / "benchmarks/jobs"
-START_SECONDS, REBUILD_SECONDS = 25.0, 10.0
+START_SECONDS, REBUILD_SECONDS, WARM_SECONDS = 25.0, 10.0, 0.002
 
 
 def make_space(job="ppo-1.5b", *overrides, space="default", emulate=None):
@@ -75,7 +75,7 @@ class SimulatedPool:
         if self.now > deadline:
             self.now, outcome = deadline, Outcome(status="interrupted", cause="Out of time.")
         self._warm = request.config if outcome.status == "ok" else None
-        return outcome.model_copy(update={"start_seconds": start})
+        return outcome.model_copy(update={"start_seconds": start or WARM_SECONDS})
 
     def needs(self, config):
         return {

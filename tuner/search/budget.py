@@ -45,10 +45,11 @@ class Durations:
         self.start, self.rebuild, self.phase = _GUESSES[space.job.trainer.device]
         ran = [trial for trial in trials if len(trial.phases) > len(trial.reused) or trial.status != "ok"]
         for trial in ran:
-            if self._differ(process_settings, self.warm, trial.knobs):
-                self.start = trial.start_seconds or self.start
-            elif self._differ(engine_settings, self.warm, trial.knobs):
-                self.rebuild = trial.start_seconds or self.rebuild
+            # Trial 0 starts nothing if the rollout that set the lengths has left the workers warm.
+            if trial.start_seconds > 1 and self._differ(process_settings, self.warm, trial.knobs):
+                self.start = trial.start_seconds
+            elif trial.start_seconds > 1 and self._differ(engine_settings, self.warm, trial.knobs):
+                self.rebuild, self.start = trial.start_seconds, max(self.start, trial.start_seconds)
             self.warm = trial.knobs if trial.step_seconds else None  # a failure ends the workers
         times = [
             (t.seconds - t.start_seconds) / (len(t.phases) - len(t.reused)) for t in ran if t.step_seconds

@@ -26,10 +26,17 @@ class Match:
 
     The ``pooled`` phases do the same work under both configs, so every step counts each of them at its median
     over all steps. Their noise can then neither hide a gain nor pass for one. They also show whether the
-    machine's speed changed.
+    machine's speed changed. ``open_ended`` says that the number of steps depended on their times.
     """
 
-    def __init__(self, new: ConfirmationRecord, old: ConfirmationRecord, *, pooled: Sequence[str]) -> None:
+    def __init__(
+        self,
+        new: ConfirmationRecord,
+        old: ConfirmationRecord,
+        *,
+        pooled: Sequence[str],
+        open_ended: bool = False,
+    ) -> None:
         self.new, self.old, self.pooled = new, old, pooled
         self.drift, self._busy, level_error = 1.0, False, 0.0
         if pooled:
@@ -45,7 +52,8 @@ class Match:
         freedom = sum(len(sample) - 1 for sample in samples)
         variance = sum(statistics.pvariance(sample) * len(sample) for sample in samples) / freedom
         error = math.sqrt(variance * sum(1 / len(sample) for sample in samples) + level_error**2)
-        student = float(stdtrit(freedom, 0.975))  # Student's t for a two-sided 95% interval
+        # Student's t for a two-sided 95% interval. Stopping once the times agree calls for a larger one.
+        student = float(stdtrit(freedom, 0.99 if open_ended else 0.975))
         #: How many times faster ``new`` is, by medians, and how far below that its 95% interval ends.
         self.gain = self.old.seconds / self.new.seconds
         margin = student * error + abs(math.log(self.drift))

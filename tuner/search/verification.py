@@ -214,7 +214,8 @@ class Verification:
     def _match(self, new: int, old: int) -> Match:
         same = self.selection.same_generation(self.study.trials[new].knobs, self.study.trials[old].knobs)
         unchanged = unchanged_phases(self.study, new, old, same_generation=same)
-        return Match(self.study.confirmations[new], self.study.confirmations[old], pooled=unchanged)
+        records = self.study.confirmations
+        return Match(records[new], records[old], pooled=unchanged, open_ended=self._settings.rounds is None)
 
 
 def _name(number: int) -> str:

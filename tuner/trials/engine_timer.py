@@ -73,10 +73,10 @@ class EngineTimer:
         """Fit the engine's speed to the probes' median times. Every rank gets the same result."""
         seconds = self._median_seconds(self.probes.fresh)
         first, _ = continued = self.probes.continued
-        prompts, cached = self._new_prompts(first), self.limits.shares_prefixes
-        if cached:  # the timed runs then have no prefill, and are quick enough to repeat
+        prompts = self._new_prompts(first)
+        if self.limits.shares_prefixes:  # the timed runs then have no prefill
             self.run(first, prompts)
-        seconds += self._median_seconds(continued, prompts, least_repeats=2 if cached else 1)
+        seconds += self._median_seconds(continued, prompts, least_repeats=2 if self.limits.paged else 1)
         return fitted_speed(self.probes, self.limits, seconds)
 
     def run(self, probe: Probe, prompts: list[Ints] | None = None) -> float:

@@ -157,12 +157,12 @@ class TrialExecutor:
     def _fill_engine_as_validation_does(self) -> None:
         """Sample a few tokens for as many sequences as a whole validation runs at once.
 
-        The check validates only one batch of prompts, and the sampler's memory grows with the sequences.
+        The check validates one batch of prompts, briefly, and the sampler's memory grows with the sequences.
         """
         rank, data, rollout = self._rank, self._rank.config.data, self._rank.config.actor_rollout_ref.rollout
         n, engines = rollout.val_kwargs.n, rank.world.size // rank.engine.ranks
         prompts = rank.inputs.prompts.val[: math.ceil(rollout.max_num_seqs * engines / n)]
-        if len(prompts) > data.train_batch_size and not is_greedy(rollout.val_kwargs):
+        if not is_greedy(rollout.val_kwargs):
             lengths = Lengths(
                 prompts=(min(2, data.max_prompt_length),) * len(prompts),  # short, so that all start at once
                 responses=(min(WARM_UP_TOKENS, data.max_response_length),) * (len(prompts) * n),

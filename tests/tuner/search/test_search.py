@@ -1,5 +1,6 @@
 """The search's decisions, against a simulated GPU."""
 
+import random
 from itertools import pairwise
 
 import optuna
@@ -10,12 +11,12 @@ from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths
 from trainer.errors import InputError
 from trainer.rollout.settings import engine_settings
-from tuner.records import ConfirmationRecord, Repeat, load_study
+from tuner.records import ConfirmationRecord, Repeat, TrialRecord, load_study
 from tuner.report.terminal import result_lines
-from tuner.search.budget import parse_duration
+from tuner.search.budget import Durations, parse_duration
 from tuner.search.verdict import Match
 from tuner.space.knobs import KEYS
-from tuner.trials.protocol import Outcome
+from tuner.trials.protocol import Outcome, PhaseResult
 
 LIMIT, SHARE = KEYS["update_actor", "limit"], KEYS["update_actor", "share"]
 UTILIZATION, BURST = KEYS["gen", "gpu_memory_utilization"], KEYS["gen", "decode_burst"]
@@ -530,6 +531,15 @@ def test_a_disturbed_trial_is_repeated(tmp_path):
     assert [trial.status for trial in study.trials] == ["ok"]
 
 
+def test_a_restart_is_not_taken_to_be_free_when_the_first_trial_found_the_workers_warm():
+    space = make_space("grpo-7b")
+    ran = {"status": "ok", "step_seconds": 9.0, "phases": {"gen": PhaseResult(seconds=9.0)}}
+    first = TrialRecord(number=0, knobs=space.own, seconds=5, start_seconds=0.002, **ran)
+    second = TrialRecord(number=1, knobs=space.own | {UTILIZATION: 0.3}, seconds=85, start_seconds=80, **ran)
+    assert Durations(space, [first]).start == Durations(space, []).start
+    assert (Durations(space, [first, second]).start, Durations(space, [first, second]).rebuild) == (80, 80)
+
+
 def test_durations():
     assert [parse_duration(text) for text in ("90", "90s", "20m", "1h30m", "1.5 min")] == [
         90,
@@ -541,3 +551,18 @@ def test_durations():
     for text in ("soon", "0", "-5m", "5d", "1.2.3", ""):
         with pytest.raises(InputError, match="--budget"):
             parse_duration(text)
+
+
+def test_stopping_by_the_times_leaves_a_false_gain_as_rare_as_fixed_rounds_do():
+    noise, won = random.Random(0), 0
+    for _ in range(2000):
+        finals = [ConfirmationRecord(trial=number) for number in (1, 0)]
+        for rounds in range(1, 6):
+            for record in finals:
+                seconds = noise.lognormvariate(0, 0.04)
+                record.repeats.append(Repeat(seconds=seconds, phases={"gen": PhaseResult(seconds=seconds)}))
+            match = rounds > 1 and Match(*finals, pooled=[], open_ended=True)
+            if match and (match.clear or (rounds > 2 and match.precise)):
+                break
+        won += match.won
+    assert won / 2000 < 0.03

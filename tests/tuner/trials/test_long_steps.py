@@ -118,7 +118,7 @@ def test_vllm_is_timed_and_checked_without_generating_the_step(setup, job, tmp_p
     engine += ["rollout.gpu_memory_utilization=0.2", "rollout.max_num_batched_tokens=256"]
     engine += [f"+rollout.engine_kwargs.vllm.kv_cache_memory_bytes={1 << 24}"]
     config = load_job(job, [*LONG, *engine], model=str(model), gpus=4, device=setup.device).config
-    with WorkerPool([interpreter(setup), "-c", WORKER]) as pool:
+    with WorkerPool([interpreter(setup), "-c", WORKER, "vllm"]) as pool:
         workers = Workers(pool, config, tmp_path, True)
         unsplit = config.with_values({"actor_rollout_ref.rollout.tensor_model_parallel_size": 1})
         alone = workers.run("trial", config=unsplit)[0].steps[0]["gen"]
