@@ -41,32 +41,34 @@ class Durations:
 
     def __init__(self, space: Space, trials: Sequence[TrialRecord]) -> None:
         self._space = space
-        self.warm: Knobs | None = None  # the config that the workers last ran
+        self.warm: Config | None = None  # the config that the workers last ran
         self.start, self.rebuild, self.phase = _GUESSES[space.job.trainer.device]
         ran = [trial for trial in trials if len(trial.phases) > len(trial.reused) or trial.status != "ok"]
         for trial in ran:
+            config = space.config(trial.knobs)
             # Trial 0 starts nothing if the rollout that set the lengths has left the workers warm.
-            if trial.start_seconds > 1 and self._differ(process_settings, self.warm, trial.knobs):
+            if trial.start_seconds > 1 and _differ(process_settings, self.warm, config):
                 self.start = trial.start_seconds
-            elif trial.start_seconds > 1 and self._differ(engine_settings, self.warm, trial.knobs):
+            elif trial.start_seconds > 1 and _differ(engine_settings, self.warm, config):
                 self.rebuild, self.start = trial.start_seconds, max(self.start, trial.start_seconds)
-            self.warm = trial.knobs if trial.step_seconds else None  # a failure ends the workers
+            self.warm = config if trial.step_seconds else None  # a failure ends the workers
         times = [
             (t.seconds - t.start_seconds) / (len(t.phases) - len(t.reused)) for t in ran if t.step_seconds
         ]
         self.phase = statistics.median(times or [self.phase])
 
-    def switch(self, before: Knobs | None, after: Knobs) -> float:
+    def switch(self, before: Config | None, after: Config) -> float:
         """The seconds until workers that ran one config are ready for another."""
-        if self._differ(process_settings, before, after):
+        if _differ(process_settings, before, after):
             return self.start
-        return self.rebuild * self._differ(engine_settings, before, after)
+        return self.rebuild * _differ(engine_settings, before, after)
 
     def trial(self, knobs: Knobs, phases: Collection[str]) -> float:
-        return len(phases) * self.phase + self.switch(self.warm, knobs) if phases else 0.0
+        return len(phases) * self.phase + self.switch(self.warm, self._space.config(knobs)) if phases else 0.0
 
-    def _differ(self, settings: Callable[[Config], object], before: Knobs | None, after: Knobs) -> bool:
-        return before is None or settings(self._space.config(before)) != settings(self._space.config(after))
+
+def _differ(settings: Callable[[Config], object], before: Config | None, after: Config) -> bool:
+    return before is None or settings(before) != settings(after)
 
 
 class Budget:
@@ -114,7 +116,7 @@ class Budget:
     def confirmation(self, contenders: Sequence[Knobs], rounds: int) -> float:
         """The seconds of so many rounds of confirmation runs, with any new engines and their warm-ups."""
         durations = self.durations
-        switches = sum(durations.switch(*pair) for pair in pairwise(contenders))
+        switches = sum(durations.switch(*pair) for pair in pairwise(map(self._space.config, contenders)))
         best = self._study.best_trial
         steps = len(contenders) * ((best and best.step_seconds) or self.estimated_step) * self.part
         return rounds * (steps + switches) + 0.5 * steps * bool(switches)
