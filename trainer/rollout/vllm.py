@@ -124,6 +124,7 @@ class VllmEngine(Engine):
 
     def close(self) -> None:
         shut_down(self.llm)
+        gc.unfreeze()  # or this engine could never be collected
 
     def _finish(self, settings: Rollout, heartbeat: Callable[[], None]) -> dict[str, Any]:
         """Step until every request has ended, and return their outputs by name."""

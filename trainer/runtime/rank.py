@@ -101,7 +101,6 @@ class Rank:
         self.engine.close()
         self.roles = {}
         del self.engine
-        gc.unfreeze()
         gc.collect()
         self.engine = self._start_engine()
 
