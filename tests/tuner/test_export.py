@@ -1,11 +1,11 @@
 import json
 import shlex
-from pathlib import Path
 
 import pytest
 
 from tests.support import report_studies
 from tests.support.jobs import job_from_text, own_job
+from tests.support.stored_studies import RELEASED
 from tests.trainer.config.verl_composition import composed
 from trainer.config.keys import ACTOR, ENGINE_ARGUMENTS, MODEL, REF, REWARD_ARGUMENTS, ROLLOUT
 from trainer.config.load import dump_config
@@ -17,7 +17,6 @@ from tuner.export import export_verl, export_yaml
 from tuner.records import BEST_FILE, JobSource, load_study
 from tuner.storage.files import save_study
 
-PUBLISHED = Path(__file__).parents[2] / "reports/published"
 LIMITS = (
     f"{ACTOR}.ppo_max_token_len_per_gpu",
     f"{ROLLOUT}.log_prob_max_token_len_per_gpu",
@@ -39,13 +38,13 @@ def unquoted(overrides):
         ("ppo-7b-40g", [7168, 24000, 24000, 20480], 0),
     ],
 )
-def test_the_published_studies(name, limits, undone, changed_only):
-    overrides, notes = export_verl(PUBLISHED / name, changed_only=changed_only)
+def test_the_released_studies(name, limits, undone, changed_only):
+    overrides, notes = export_verl(RELEASED / name, changed_only=changed_only)
     script = []
     if changed_only:  # a script of the job that leaves the kernels at verl's defaults
         script = [
             part
-            for part in verl_overrides(load_study(PUBLISHED / name).job, [])[0]
+            for part in verl_overrides(load_study(RELEASED / name).job, [])[0]
             if "model.use_" not in part
         ]
         assert not [part for part in overrides if part.startswith(("data.", "trainer.", "algorithm."))]
@@ -57,7 +56,7 @@ def test_the_published_studies(name, limits, undone, changed_only):
 
 @pytest.mark.parametrize(("verdict", "limit"), [("faster", 24000), ("baseline_unsafe", 16384)])
 def test_a_limit_goes_back_only_to_settings_that_fitted(tmp_path, verdict, limit):
-    study = load_study(PUBLISHED / "grpo-7b")
+    study = load_study(RELEASED / "grpo-7b")
     study.result.verdict = verdict
     save_study(tmp_path, study)
     assert f"{LIMITS[0]}={limit}" in export_verl(tmp_path)[0]
@@ -115,7 +114,7 @@ def test_the_users_keys_with_no_effect_here_are_stored_and_exported(tmp_path):
 
 
 def test_a_study_on_small_gpus_is_changed_to_fit_in_verl():
-    overrides, notes = export_verl(PUBLISHED / "ppo-7b-40g")
+    overrides, notes = export_verl(RELEASED / "ppo-7b-40g")
     assert composed(unquoted(overrides))(f"{ACTOR}.fsdp_config.offload_policy")
     assert any(
         note.startswith("Changed to fit") and "offload_policy from False to True" in note for note in notes

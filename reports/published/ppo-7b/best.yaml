@@ -9,6 +9,7 @@ data:
   max_prompt_length: 512
   max_response_length: 1024
   train_batch_size: 1024
+  gen_batch_size: null
   shuffle: true
   seed: null
   filter_overlong_prompts: false
@@ -22,18 +23,23 @@ actor_rollout_ref:
     custom_chat_template: null
     override_config: {}
     use_remove_padding: true
-    enable_gradient_checkpointing: true
-    gradient_checkpointing_share: 0.0
+    enable_gradient_checkpointing: false
+    gradient_checkpointing_share: 1.0
     enable_activation_offload: false
     use_liger: true
     use_fused_kernels: true
     share_prompts: true
+    lora_rank: 0
+    lora_alpha: 16
+    target_modules: all-linear
+    exclude_modules: null
+    lora_adapter_path: null
   actor:
     strategy: fsdp2
     ppo_mini_batch_size: 256
     ppo_micro_batch_size_per_gpu: null
     use_dynamic_bsz: true
-    ppo_max_token_len_per_gpu: 14336
+    ppo_max_token_len_per_gpu: 7168
     ppo_epochs: 1
     shuffle: false
     data_loader_seed: 42
@@ -44,13 +50,26 @@ actor_rollout_ref:
     clip_ratio_low: 0.2
     clip_ratio_high: 0.2
     clip_ratio_c: 3.0
+    tau_pos: 1.0
+    tau_neg: 1.05
     entropy_coeff: 0.0
-    entropy_checkpointing: false
-    entropy_from_logits_with_chunking: false
-    entropy_from_logits_chunk_size: 4096
     use_kl_loss: false
     kl_loss_coef: 0.001
     kl_loss_type: low_var_kl
+    policy_loss:
+      loss_mode: vanilla
+      clip_cov_ratio: 0.0002
+      clip_cov_lb: 1.0
+      clip_cov_ub: 5.0
+      kl_cov_ratio: 0.0002
+      ppo_kl_coef: 0.1
+      custom_loss:
+        path: null
+        name: policy_loss
+        depends_on_micro_batch: false
+    entropy_checkpointing: false
+    entropy_from_logits_with_chunking: false
+    entropy_from_logits_chunk_size: 2048
     optim:
       lr: 1.0e-06
       betas:
@@ -68,7 +87,8 @@ actor_rollout_ref:
       param_offload: false
       optimizer_offload: false
       offload_policy: false
-      reshard_after_forward: true
+      accumulate_on_host: false
+      reshard_after_forward: false
       fsdp_size: -1
       forward_prefetch: false
       backward_prefetch: true
@@ -76,7 +96,7 @@ actor_rollout_ref:
   rollout:
     log_prob_micro_batch_size_per_gpu: null
     log_prob_use_dynamic_bsz: true
-    log_prob_max_token_len_per_gpu: 98304
+    log_prob_max_token_len_per_gpu: 24000
     do_sample: true
     temperature: 1.0
     top_k: -1
@@ -86,11 +106,12 @@ actor_rollout_ref:
     seed: 42
     ignore_eos: false
     gpu_memory_utilization: 0.5
-    max_num_batched_tokens: 8192
+    max_num_batched_tokens: 16384
     max_num_seqs: 256
+    decode_burst: 64
     enforce_eager: false
     enable_prefix_caching: true
-    tensor_model_parallel_size: 1
+    tensor_model_parallel_size: 2
     calculate_log_probs: true
     val_kwargs:
       do_sample: false
@@ -100,12 +121,13 @@ actor_rollout_ref:
       n: 1
     engine_kwargs:
       vllm: {}
+      sglang: {}
     checkpoint_engine:
       update_weights_bucket_megabytes: 512
   ref:
     log_prob_micro_batch_size_per_gpu: null
     log_prob_use_dynamic_bsz: true
-    log_prob_max_token_len_per_gpu: 98304
+    log_prob_max_token_len_per_gpu: 24000
     strategy: fsdp2
     ulysses_sequence_parallel_size: 1
     entropy_from_logits_chunk_size: 2048
@@ -113,6 +135,7 @@ actor_rollout_ref:
       param_offload: true
       optimizer_offload: false
       offload_policy: false
+      accumulate_on_host: false
       reshard_after_forward: true
       fsdp_size: -1
       forward_prefetch: false
@@ -124,7 +147,7 @@ critic:
   ppo_mini_batch_size: 256
   ppo_micro_batch_size_per_gpu: null
   use_dynamic_bsz: true
-  ppo_max_token_len_per_gpu: 20480
+  ppo_max_token_len_per_gpu: 7168
   ppo_epochs: 1
   shuffle: false
   data_loader_seed: 42
@@ -142,12 +165,17 @@ critic:
     custom_chat_template: null
     override_config: {}
     use_remove_padding: true
-    enable_gradient_checkpointing: true
-    gradient_checkpointing_share: 0.25
+    enable_gradient_checkpointing: false
+    gradient_checkpointing_share: 1.0
     enable_activation_offload: false
     use_liger: true
     use_fused_kernels: true
     share_prompts: true
+    lora_rank: 0
+    lora_alpha: 16
+    target_modules: all-linear
+    exclude_modules: null
+    lora_adapter_path: null
   optim:
     lr: 1.0e-05
     betas:
@@ -165,7 +193,8 @@ critic:
     param_offload: false
     optimizer_offload: false
     offload_policy: false
-    reshard_after_forward: true
+    accumulate_on_host: false
+    reshard_after_forward: false
     fsdp_size: -1
     forward_prefetch: false
     backward_prefetch: true
@@ -175,7 +204,17 @@ reward:
     path: null
     name: compute_score
     reward_kwargs: {}
+  reward_manager:
+    name: naive
+  reward_kwargs:
+    overlong_buffer_cfg:
+      enable: false
+      len: 0
+      penalty_factor: 0.0
+      log: false
+    max_resp_len: null
   timeout: 300.0
+  max_concurrent_calls: 64
   reward_model:
     enable: false
     strategy: fsdp2
@@ -191,6 +230,7 @@ reward:
       param_offload: false
       optimizer_offload: false
       offload_policy: false
+      accumulate_on_host: false
       reshard_after_forward: true
       fsdp_size: -1
       forward_prefetch: false
@@ -203,11 +243,32 @@ algorithm:
   norm_adv_by_std_in_grpo: true
   use_kl_in_reward: true
   kl_penalty: kl
+  gdpo_reward_keys: []
+  gdpo_reward_weights: []
   kl_ctrl:
     type: fixed
     kl_coef: 0.002
     horizon: 10000
     target_kl: 0.1
+  filter_groups:
+    enable: false
+    metric: reward
+    max_num_gen_batches: 0
+  rollout_correction:
+    rollout_is: null
+    rollout_is_threshold: 2.0
+    rollout_is_batch_normalize: false
+    rollout_rs: null
+    rollout_rs_threshold: null
+    rollout_rs_threshold_lower: null
+    rollout_token_veto_threshold: null
+    bypass_mode: false
+    loss_type: ppo_clip
+  custom_estimator:
+    path: null
+    name: estimate_advantages
+    needs: []
+    reward_keys: []
 trainer:
   device: cuda
   nnodes: 1
@@ -224,10 +285,15 @@ trainer:
   default_local_dir: checkpoints/tuner/ppo-7b
   logger:
   - console
+  log_val_generations: 0
+  rollout_data_dir: null
+  validation_data_dir: null
   val_before_train: true
   val_only: false
   test_freq: -1
   save_freq: -1
+  recovery_save_minutes: 30.0
+  save_merged_model: false
   max_actor_ckpt_to_keep: null
   resume_mode: auto
   resume_from_path: null

@@ -8,6 +8,7 @@ import pytest
 from tests.support import report_studies as made
 from tests.support.report_pages import figures, plain, section
 from tests.support.simulated_pool import SimulatedPool, make_space, search
+from tests.support.stored_studies import RELEASED
 from trainer.specs.phases import Phase
 from tuner.records import ChangeReason, CheckRecord, ConfirmationRecord, load_study
 from tuner.report import words
@@ -19,7 +20,6 @@ from tuner.report.reasons import reason
 from tuner.report.time_saved import time_saved
 from tuner.trials.protocol import Outcome, PhaseResult
 
-PUBLISHED = Path(__file__).parents[3] / "reports/published"
 MEASURED = Path(__file__).parent / "measured"
 
 
@@ -47,7 +47,7 @@ def fit(study):
 
 
 def test_a_failed_check_shows_in_the_trials_row_the_counts_and_the_plots():
-    page = render(load_study(PUBLISHED / "ppo-7b-40g"))
+    page = render(load_study(RELEASED / "ppo-7b-40g"))
     assert "Out of memory in update_actor during the worst-case check" in trial_rows(page)[3]
     assert "Fits" in trial_rows(page)[4]
     assert "Out of memory : 3 ✓ Fits : 3" in plain(section(page, "trials"))
@@ -71,14 +71,16 @@ def simulated(folder, fault=None, host_gib=None):
 
 
 @pytest.mark.parametrize("kind", ["trial", "check"])
-def test_where_nothing_fits_the_first_screen_does_not_quote_the_physical_gpu(tmp_path, kind):
-    raw = load_study(PUBLISHED / "ppo-7b-40g").trials[0].cause
+def test_neither_the_terminal_nor_the_first_screen_quotes_the_physical_gpu(tmp_path, caplog, kind):
+    caplog.set_level("INFO", "tuner")
+    raw = load_study(RELEASED / "ppo-7b-40g").trials[0].cause
     oom = Outcome(status="oom", cause=raw, failed_phase="update_actor")
     study = simulated(tmp_path, lambda request: oom if request.kind == kind else None)
     page = render(study)
     notice = re.search('<p class="notice">(.*?)</p>', page, re.DOTALL)[1]
-    assert "fits in 75.0 GiB" in notice and "oom in update_actor.\nThe config" in notice
-    assert "79.18" not in notice and "79.18" in section(page, "trials")
+    reason = "oom in update_actor. It needs more than"
+    assert "fits in 75.0 GiB" in notice and reason in notice and reason in caplog.text
+    assert "79.18" not in notice + caplog.text and "79.18" in section(page, "trials")
 
 
 def test_where_nothing_fits_the_first_screen_says_if_the_host_is_what_ran_out(tmp_path):
@@ -104,7 +106,7 @@ def test_settings_that_fail_in_the_confirmation_runs_are_said_to_have_failed():
 
 
 def test_an_oom_is_told_in_the_studys_terms_and_the_raw_message_is_kept():
-    study = load_study(PUBLISHED / "ppo-7b-40g")
+    study = load_study(RELEASED / "ppo-7b-40g")
     row = trial_rows(render(study))[0]
     assert row.index("more than the limit of 40.0 GiB") < row.index("total capacity of 79.18 GiB")
     raw = study.trials[0].cause
@@ -117,12 +119,12 @@ def test_an_oom_is_told_in_the_studys_terms_and_the_raw_message_is_kept():
 
 
 def test_a_limit_that_was_lowered_again_after_the_first_fit_is_still_required():
-    study = load_study(PUBLISHED / "ppo-7b-40g")
+    study = load_study(RELEASED / "ppo-7b-40g")
     assert required(study) == set(study.result.changed) >= {made.TOKENS}
     study.result.reasons = {key: ChangeReason(required=False) for key in study.result.changed}
     assert required(study) == set(study.result.changed)  # where the models miss the failure, trials decide
     assert "against trial" not in render(study)
-    assert required(load_study(PUBLISHED / "ppo-7b")) == set()
+    assert required(load_study(RELEASED / "ppo-7b")) == set()
 
 
 @pytest.mark.parametrize("verdict", ["no_baseline", "baseline_unsafe"])
@@ -151,7 +153,7 @@ def test_sharding_over_all_ranks_takes_the_least_memory():
 
 
 def test_a_change_that_saves_no_time_has_a_reason():
-    study = load_study(PUBLISHED / "ppo-1.5b")
+    study = load_study(RELEASED / "ppo-1.5b")
     found = reasons(study)
     assert found[made.ENGINE] == "Saves memory, not time: its phases need 51.4 GiB in place of 75.2."
     assert "makes room" in found[made.CRITIC]
@@ -168,7 +170,7 @@ def test_with_no_baseline_gains_are_against_the_trial_with_the_fewest_changes():
 
 
 def test_a_node_of_unknown_size_is_told_what_it_must_have_and_is_not_judged():
-    study = load_study(PUBLISHED / "ppo-7b-40g")
+    study = load_study(RELEASED / "ppo-7b-40g")
     answer, page = fit(study), render(study)
     assert (plain(answer.figure), answer.detail[:10]) == ("3.03 GiB spare", "On the GPU")
     header = page.split("</header>")[0].split("<main>")[1]
@@ -193,7 +195,7 @@ def test_a_node_of_unknown_size_is_told_what_it_must_have_and_is_not_judged():
     ],
 )
 def test_the_tighter_margin_is_named_and_other_nodes_do_not_count(emulated, capped, target, figure, detail):
-    study = load_study(PUBLISHED / "ppo-7b-40g")
+    study = load_study(RELEASED / "ppo-7b-40g")
     study.job = study.job.with_values({"trainer.nnodes": 2})
     study.method.emulated, study.method.gpu_memory_gib = emulated, capped
     study.hardware.target_host_gib = target
@@ -264,7 +266,7 @@ def test_no_time_is_said_to_be_saved_without_a_confirmed_gain():
 @pytest.mark.parametrize("name", ["ppo-7b-40g", "grpo-7b", "nothing_fits"])
 def test_each_phase_is_explained_in_the_first_part_of_the_page_that_names_it(name):
     assert set(words.PHASE_MEANINGS) == set(Phase)
-    page = render(made.STATES[name]() if name in made.STATES else load_study(PUBLISHED / name))
+    page = render(made.STATES[name]() if name in made.STATES else load_study(RELEASED / name))
     parts = re.search("<main>(.*)</main>", page, re.DOTALL)[1].split("<section")
     naming = {
         phase: [part for part in parts if re.search(rf"(>|\bin |, |\+ ){phase}[<,)\n]", part)]

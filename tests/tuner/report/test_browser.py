@@ -1,7 +1,6 @@
 """The page in real Chromium, with no network."""
 
 import shlex
-from pathlib import Path
 
 import pytest
 import yaml
@@ -10,6 +9,7 @@ from playwright.sync_api import sync_playwright
 from tests.support import report_studies as made
 from tests.support.modelled_studies import detailed
 from tests.support.programs import program
+from tests.support.stored_studies import RELEASED
 from trainer.config.load import load_job
 from tuner.records import LENGTHS_FILE, JobSource, load_study
 from tuner.report.page import write_report
@@ -18,7 +18,7 @@ from tuner.storage.files import save_study
 pytestmark = pytest.mark.slow
 
 LAPTOP, PHONE = {"width": 1280, "height": 720}, {"width": 375, "height": 667}
-WITH_OOM = Path(__file__).parents[3] / "reports/published/ppo-7b-40g"
+WITH_OOM = RELEASED / "ppo-7b-40g"
 DRAWN = "body[data-drawn=true]"
 
 

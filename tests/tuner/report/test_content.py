@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.reference import table
 from tests.support import report_studies as made
+from tests.support.stored_studies import PUBLISHED, studies_in
 from trainer.specs.algorithms import ESTIMATORS
 from trainer.specs.phases import BATCHING_KEYS
 from tuner.records import SpaceRecord, load_study
@@ -136,8 +137,7 @@ def test_with_no_baseline_the_knob_that_lets_the_job_run_comes_first():
 
 
 def test_the_published_studies_give_their_pages_and_the_manuals_table():
-    root = Path(__file__).parents[3]
-    folders = sorted(file.parent for file in root.glob("reports/published/*/summary.json"))
+    root, folders = Path(__file__).parents[3], studies_in(PUBLISHED)
     for folder in folders:
         study = load_study(folder)
         assert f"{study.result.best.throughput:,.0f}" in render(study)

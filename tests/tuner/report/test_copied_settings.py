@@ -10,6 +10,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from tests.support import report_studies as made
+from tests.support.stored_studies import PUBLISHED, RELEASED, parent_and_name, studies_in
 from trainer.config.defaults import FOLLOWS
 from trainer.config.keys import ACTOR, REF, ROLLOUT, nest
 from trainer.config.load import load_job
@@ -50,14 +51,13 @@ def assert_exact(folder, study, changed):
     assert found == [study.job.with_values(changed)] * 2
 
 
-@pytest.mark.parametrize("name", ["ppo-7b-40g", "ppo-7b", "ppo-1.5b", "grpo-7b"])
-def test_a_published_studys_copied_text_gives_its_best_yaml(tmp_path, name):
-    folder = ROOT / "reports/published" / name
+@pytest.mark.parametrize("folder", studies_in(RELEASED, PUBLISHED), ids=parent_and_name)
+def test_a_stored_studys_copied_text_gives_its_best_yaml(tmp_path, folder):
     page = render(load_study(folder))
     copied = [
         html.unescape(re.search(f'(?s)<pre id="{id}">(.*?)</pre>', page)[1]) for id in ("yaml", "overrides")
     ]
-    found = with_copied(ROOT / f"benchmarks/jobs/{name}.yaml", *copied, tmp_path)
+    found = with_copied(ROOT / f"benchmarks/jobs/{folder.name}.yaml", *copied, tmp_path)
     assert found == [load_job(folder / "best.yaml", []).config] * 2
 
 

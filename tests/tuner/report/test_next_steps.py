@@ -10,6 +10,7 @@ import typer
 from tests.support import report_studies as made
 from tests.support.modelled_studies import GRPO, detailed, study_of
 from tests.support.report_pages import plain, section
+from tests.support.stored_studies import RELEASED
 from trainer.config.keys import ACTOR, FIELDS, MODEL, REF, ROLLOUT
 from trainer.config.load import load_job
 from trainer.specs.phases import UPDATES
@@ -21,7 +22,6 @@ from tuner.report.page import render
 from tuner.storage.describe import job_source
 from tuner.storage.files import save_study
 
-PUBLISHED = Path(__file__).parents[3] / "reports/published"
 NO_KL = "algorithm.use_kl_in_reward=false"
 JUDGE = f"{GRPO} reward.custom_reward_function.path=judge.py"
 OFFLOADED = " ".join(
@@ -202,7 +202,7 @@ def test_an_offload_that_would_fill_the_host_does_not_fit():
 
 
 def test_a_dropped_phase_gains_its_measured_seconds():
-    study = load_study(PUBLISHED / "ppo-7b")
+    study = load_study(RELEASED / "ppo-7b")
     best = study.result.best
     gains = {step.name: step.gain for step in steps_of((study, None))}
     assert gains == pytest.approx(
@@ -240,7 +240,7 @@ def test_the_terminal_gets_the_pages_first_step(tmp_path):
     text = next_steps.first_next_step(tmp_path)
     assert text.startswith("Next: Let the search go on") and text.endswith("\n  --budget 21m")
     assert "changes the training" not in text
-    assert "This changes the training" in next_steps.first_next_step(PUBLISHED / "ppo-7b")
+    assert "This changes the training" in next_steps.first_next_step(RELEASED / "ppo-7b")
     save_study(tmp_path, made.nothing_fits())
     assert next_steps.first_next_step(tmp_path) is None
 

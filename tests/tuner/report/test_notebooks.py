@@ -6,6 +6,7 @@ from nbclient import NotebookClient
 
 from tests.support import report_studies as made
 from tests.support.modelled_studies import detailed
+from tests.support.stored_studies import RELEASED
 from tuner.storage.files import save_study
 
 NOTEBOOKS = Path(__file__).parents[3] / "notebooks"
@@ -40,7 +41,7 @@ def test_the_first_notebook_shows_what_a_current_study_adds(tmp_path, monkeypatc
 
 
 def test_a_trial_that_failed_its_check_does_not_count_as_fitting():
-    folder = NOTEBOOKS.parent / "reports/published/ppo-7b-40g"
+    folder = RELEASED / "ppo-7b-40g"
     read = run_cells("read_a_study", STUDY=folder)
     assert sorted(read["fitting"].index) == [1, 4, 6]
     assert list(read["trials"].loc[3, ["status", "failed_phase"]]) == ["oom", "update_actor"]

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import plotly.graph_objects as go
 import pytest
@@ -11,13 +10,13 @@ import pytest
 from tests.support import report_studies as made
 from tests.support.modelled_studies import GRPO, SLOWER, detailed, study_of
 from tests.support.report_pages import figures, plain, section, sections
+from tests.support.stored_studies import RELEASED
 from tuner.estimate.time.rates import Links
 from tuner.records import LENGTHS_FILE, load_study
 from tuner.report import bottlenecks as limits
 from tuner.report.forecast import Forecast, load_lengths
 from tuner.report.page import render, write_report
 
-PUBLISHED = Path(__file__).parents[3] / "reports/published"
 LONG = f"{GRPO} data.max_response_length=8192"
 
 
@@ -72,7 +71,7 @@ def test_no_distance_from_a_limit_is_given_for_a_gpu_with_unknown_rates():
 
 
 def test_a_study_from_the_first_release_gets_the_sections_that_it_has_data_for():
-    folder = PUBLISHED / "ppo-7b"
+    folder = RELEASED / "ppo-7b"
     study = load_study(folder)
     page = render(study, load_lengths(folder, study))
     assert not {"communication", "untried"} & set(sections(page)) and "importances" not in section(
@@ -87,7 +86,7 @@ def test_a_study_from_the_first_release_gets_the_sections_that_it_has_data_for()
     "text", [None, "{", '{"prompts": [], "responses": []}', '{"prompts": [5], "responses": [9]}']
 )
 def test_a_study_without_its_own_lengths_still_gets_a_report(tmp_path, text):
-    shutil.copytree(PUBLISHED / "ppo-7b", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(RELEASED / "ppo-7b", tmp_path, dirs_exist_ok=True)
     (tmp_path / LENGTHS_FILE).write_text(text) if text else (tmp_path / LENGTHS_FILE).unlink()
     page = write_report(tmp_path).read_text()
     assert "generation" not in sections(page) and "limited by" not in section(page, "next").lower()

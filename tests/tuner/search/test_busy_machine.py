@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.simulated_pool import SimulatedPool, make_space, search
+from tests.support.stored_studies import RELEASED
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths
 from tuner.control import controlled_result, unchanged_phases
@@ -19,7 +20,7 @@ from tuner.trials.protocol import PhaseResult
 
 ROOT = Path(__file__).parents[3]
 MEASURED = [
-    *(ROOT / "reports/published" / name for name in ("ppo-1.5b", "ppo-7b", "grpo-7b")),
+    *(RELEASED / name for name in ("ppo-1.5b", "ppo-7b", "grpo-7b")),
     ROOT / "tests/tuner/report/measured/lowered-limit",
     ROOT / "tests/tuner/search/sample_study",
 ]

@@ -8,6 +8,7 @@ import pytest
 from optuna.distributions import CategoricalDistribution, IntDistribution
 
 from tests.support.simulated_pool import SimulatedPool, stored_space
+from tests.support.stored_studies import RELEASED
 from trainer.config.rehearsal import Rehearsal
 from tuner.records import load_study
 from tuner.search.driver import Search
@@ -17,11 +18,10 @@ from tuner.space.knobs import KEYS
 from tuner.storage.folder import open_folder
 
 LIMIT = KEYS["update_actor", "limit"]
-PUBLISHED = Path(__file__).parents[3] / "reports/published"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", [Path(__file__).with_name("sample_study"), PUBLISHED / "grpo-7b"])
+@pytest.mark.parametrize("source", [Path(__file__).with_name("sample_study"), RELEASED / "grpo-7b"])
 def test_it_is_extended_and_its_database_becomes_numeric_with_the_users_notes(source, tmp_path):
     folder, old = shutil.copytree(source, tmp_path / "copy"), load_study(source)
     storage, choices = f"sqlite:///{folder / 'study.db'}", CategoricalDistribution(old.space.values[LIMIT])
@@ -53,7 +53,7 @@ def test_it_is_extended_and_its_database_becomes_numeric_with_the_users_notes(so
 
 @pytest.mark.slow
 def test_the_same_command_leaves_a_finished_one_finished(tmp_path):
-    folder = shutil.copytree(PUBLISHED / "ppo-1.5b", tmp_path / "copy")
+    folder = shutil.copytree(RELEASED / "ppo-1.5b", tmp_path / "copy")
     old = load_study(folder)
     space = stored_space(old)
     pool = SimulatedPool(space)

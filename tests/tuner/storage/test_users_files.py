@@ -12,6 +12,7 @@ import optuna
 import pytest
 
 from tests.support.simulated_pool import SimulatedPool, make_space, search, stored_space
+from tests.support.stored_studies import RELEASED, studies_in
 from trainer.config.load import dump_config, load_job
 from trainer.config.secrets import MASK
 from trainer.config.sources import split_arguments
@@ -23,8 +24,7 @@ from tuner.storage.files import trials_table
 from tuner.storage.folder import open_folder
 from tuner.trials.protocol import Outcome
 
-ROOT = Path(__file__).parents[3]
-RELEASED = [Path(__file__).parents[1] / "search/sample_study", *sorted(ROOT.glob("reports/published/*/"))]
+STORED = [Path(__file__).parents[1] / "search/sample_study", *studies_in(RELEASED)]
 ARGUMENTS = "reward.custom_reward_function.reward_kwargs"
 OOM = Outcome(status="oom", cause="CUDA out of memory.", failed_phase="update_actor")
 
@@ -114,7 +114,7 @@ def test_the_report_command_replaces_only_a_page_that_it_wrote(folder):
     assert page.read_text() == "<html>mine</html>"
 
 
-@pytest.mark.parametrize("source", RELEASED, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("source", STORED, ids=lambda folder: folder.name)
 def test_a_released_study_resumes_with_new_values_and_keys_that_it_never_had(source, tmp_path):
     copy = shutil.copytree(source, tmp_path / "copy")
     old, values = load_study(copy), {"trainer.experiment_name": "second", "reward.max_concurrent_calls": 3}

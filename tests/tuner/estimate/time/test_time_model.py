@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from tests.support.layouts import A
+from tests.support.stored_studies import PUBLISHED, parent_and_name, studies_in
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths
 from trainer.pretrained.checks import checked_shapes
@@ -68,9 +69,8 @@ def test_a_small_model_waits_for_python_without_cuda_graphs():
     assert model.phase(eager, "gen").seconds > 1.5 * model.phase(config, "gen").seconds
 
 
-@pytest.mark.parametrize("name", ["grpo-7b", "ppo-1.5b", "ppo-7b", "ppo-7b-40g"])
-def test_measured_passes_take_longer_than_at_peak_rates_but_not_twice_as_long(name):
-    folder = ROOT / "reports/published" / name
+@pytest.mark.parametrize("folder", studies_in(PUBLISHED), ids=parent_and_name)
+def test_measured_passes_take_longer_than_at_peak_rates_but_not_twice_as_long(folder):
     study, lengths = load_study(folder), Lengths.model_validate_json((folder / "lengths.json").read_text())
     config, rates = study.best_config, rates_of("cuda", study.hardware.name)
     phases = TimeModel(checked_shapes(config), lengths, rates, study.hardware.card_gib).phases(config)
