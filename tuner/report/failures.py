@@ -1,5 +1,7 @@
 """How each config failed, at whichever stage, and why in the study's own terms."""
 
+import textwrap
+
 from trainer.specs.engines import ENGINES
 from tuner.records import CheckRecord, ConfirmationRecord, StudyRecord, TrialRecord
 from tuner.report.words import number
@@ -9,8 +11,8 @@ OUT_OF_MEMORY = ("oom", "host_oom")
 FAILED = (*OUT_OF_MEMORY, *BROKEN)
 #: The words of torch and vLLM for a full GPU. Their figures count the memory that the study withheld.
 _FULL_GPU = ("out of memory", *(text for engine in ENGINES.values() for text in engine.not_free_messages))
-#: If nothing fits, the study's message quotes this many characters of the closest failure's cause.
-QUOTED_CHARACTERS = 300
+#: A line of the terminal quotes at most this many characters of a cause.
+_QUOTED_CHARACTERS = 300
 
 Verified = CheckRecord | ConfirmationRecord
 
@@ -56,11 +58,8 @@ def explain(study: StudyRecord, record: TrialRecord | Verified) -> str:
     )
 
 
-def notice(study: StudyRecord) -> str:
-    """The study's message, without the library's account of a full GPU that it may quote."""
-    records: list[TrialRecord | Verified] = [*study.trials, *study.checks, *study.finals]
-    message = study.message
-    raw = {record.cause[:QUOTED_CHARACTERS] for record in records if explain(study, record) != record.cause}
-    for cause in sorted(raw, key=len, reverse=True):  # one may begin with another
-        message = message.replace(f" {cause}", "")
-    return message
+def describe_failure(study: StudyRecord, record: TrialRecord | Verified) -> str:
+    """How and where a record failed and why, on one line."""
+    place = f" in {record.failed_phase}" if record.failed_phase else ""
+    cause = textwrap.shorten(explain(study, record), _QUOTED_CHARACTERS, placeholder=" ...")
+    return f"{record.status}{place}. {cause.removesuffix('.')}." if cause else f"{record.status}{place}."

@@ -106,7 +106,6 @@ def _content(study: StudyRecord, lengths: Lengths | None) -> dict[str, Any]:
         "algorithm": estimator_spec(study.job).algorithm,
         "comparison": comparison,
         "headline": headline(study, comparison),
-        "notice": failures.notice(study),
         "answers": answers(study, comparison),
         "caveats": caveats(study),
         "groups": groups(study, comparison),

@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
 
+from trainer.config.keys import ROLLOUT
+from trainer.config.roles import engine_spec
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.rollout.settings import engine_settings, process_settings
@@ -62,6 +64,15 @@ class Durations:
         if _differ(process_settings, before, after):
             return self.start
         return self.rebuild * _differ(engine_settings, before, after)
+
+    @property
+    def any_switch(self) -> float:
+        """The most seconds that the workers can need between two configs of the space."""
+        engine = engine_spec(self._space.job)
+        searched = {key.removeprefix(f"{ROLLOUT}.") for key in self._space.values}
+        if searched & set(engine.restart_keys):
+            return self.start
+        return self.rebuild if searched & set(engine.rebuild_keys) else 0.0
 
     def trial(self, knobs: Knobs, phases: Collection[str]) -> float:
         return len(phases) * self.phase + self.switch(self.warm, self._space.config(knobs)) if phases else 0.0

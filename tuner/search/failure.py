@@ -5,7 +5,7 @@ import re
 
 from tuner.estimate.advice import cheapest_fix
 from tuner.records import StudyRecord, TrialRecord
-from tuner.report.failures import QUOTED_CHARACTERS, Verified, stage
+from tuner.report.failures import Verified, describe_failure, stage
 from tuner.report.settings import as_overrides
 from tuner.search.sampler import propose
 from tuner.search.selection import Selection
@@ -50,10 +50,10 @@ def nothing_fits(study: StudyRecord, selection: Selection) -> str:
     lines = [f"{subject} fits in {room}, so there is no best.yaml."]
     verified: list[Verified] = [*study.checks, *study.finals]
     if last := next((record for record in reversed(verified) if record.status != "ok"), None):
-        lines.append(f"Trial {last.trial} came closest. It failed in {stage(last)}: {_ended(last)}")
+        lines.append(f"Trial {last.trial} came closest. It failed in {stage(last)}: {_ended(study, last)}")
     elif ran := [trial for trial in study.trials if trial.status != "interrupted"]:
         trial = max(reversed(ran), key=lambda trial: len(trial.phases))
-        lines.append(f"Trial {trial.number} came closest: {_ended(trial)}")
+        lines.append(f"Trial {trial.number} came closest: {_ended(study, trial)}")
     fullest, need = max(models.needs(knobs).items(), key=lambda item: item[1])
     lines.append(f"The config that is closest to fitting needs an estimated {need:.1f} GiB in {fullest}.")
     if verl := models.priors.verl:
@@ -75,7 +75,7 @@ def nothing_fits(study: StudyRecord, selection: Selection) -> str:
     return "\n".join(lines)
 
 
-def _ended(record: TrialRecord | Verified) -> str:
+def _ended(study: StudyRecord, record: TrialRecord | Verified) -> str:
     if isinstance(record, TrialRecord) and record.status == "ok":
         return f"it needs {record.need_gib or 0:.1f} GiB, which leaves too little free for the headroom."
-    return f"{record.status} in {record.failed_phase}. {record.cause[:QUOTED_CHARACTERS]}"
+    return describe_failure(study, record)

@@ -67,10 +67,10 @@ class OptunaStudy:
 
 
 def importances(study: StudyRecord, parameters: Parameters) -> dict[str, float]:
-    """Optuna's importance of each knob that varies among the trials that ran. Empty with fewer than three."""
+    """Optuna's importance of each knob that varies. Empty if the trials are too few to tell those apart."""
     ran = [trial for trial in study.trials if trial.status == "ok"]
     varying = [key for key in parameters.grids if len({trial.knobs[key] for trial in ran}) > 1]
-    if len({trial.throughput for trial in ran}) < 3 or not varying:
+    if not varying or len({trial.throughput for trial in ran}) <= max(2, len(varying)):
         return {}
     copy = optuna.create_study(direction="maximize")
     copy.add_trials(frozen(trial, study, parameters) for trial in ran)

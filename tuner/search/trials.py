@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from trainer.specs.phases import BATCHING_KEYS, Phase
 from tuner.records import Knobs, Stop, TrialRecord, highest
+from tuner.report.failures import describe_failure
 from tuner.search.budget import Budget
 from tuner.search.failure import keeps_failing
 from tuner.search.models import Models
@@ -78,8 +79,9 @@ class TrialLoop:
         usual = self._patience * 3 // 2 if self.goal.sampler in OPTUNA_SAMPLERS else USUAL_TRIALS
         done, durations = len(self.study.trials), self.budget.durations
         trials = max(0, (self.goal.trials or max(usual, done + 1)) - done)
-        starts = (durations.warm is None) + trials * (self.goal.sampler in OPTUNA_SAMPLERS)
-        seconds = trials * len(self.space.phases) * durations.phase + starts * durations.start
+        switch = durations.any_switch if self.goal.sampler in OPTUNA_SAMPLERS else 0.0
+        seconds = trials * (len(self.space.phases) * durations.phase + switch)
+        seconds += durations.start * (durations.warm is None)
         seconds += self.budget.verification(self.budget.rounds)
         return min(seconds, self.budget.left)
 
@@ -174,17 +176,16 @@ class TrialLoop:
     def _report(self, trial: TrialRecord) -> None:
         total, progress = self.goal.trials, self.runner.progress
         count = f" ({trial.number + 1}/{total})" if total else ""
-        line = f"Trial {trial.number}{count}, {trial.origin}: {trial.status}"
         if trial.throughput:
-            line += f", {trial.throughput:,.0f} tokens/s"
-            line += f", requires {trial.need_gib:.1f} GiB" if trial.need_gib else ""
+            need = f", requires {trial.need_gib:.1f} GiB" if trial.need_gib else ""
+            outcome = f"{trial.status}, {trial.throughput:,.0f} tokens/s{need}."
         else:
-            line += f" in {trial.failed_phase}" if trial.failed_phase else ""
-            line += f" ({' '.join(trial.cause.split())[:120]})"
+            outcome = describe_failure(self.study, trial)
+        line = f"Trial {trial.number}{count}, {trial.origin}: {outcome}"
         if best := self.study.best_trial:
             progress.best = f"trial {best.number}, {best.throughput:,.0f} tokens/s"
         progress.expect(self.seconds_left())
-        log.info("%s. Best so far: %s. %s", line, progress.best, progress.time_left)
+        log.info("%s Best so far: %s. %s", line, progress.best, progress.time_left)
 
 
 def completed(begun: TrialRecord, outcome: Outcome, priors: Priors) -> TrialRecord:

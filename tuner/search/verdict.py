@@ -106,7 +106,9 @@ def result_of(study: StudyRecord, chosen: int, verdict: Verdict, match: Match | 
         predicted_step_seconds=best.step_seconds,
         predicted_peak_gib={name: phase.peak_gib for name, phase in best.phases.items()},
         worst_case_need_gib=check.need_gib,
-        host_need_gib=highest(phase.node_host_gib for phase in check.phases.values()),
+        host_need_gib=highest(
+            phase.node_host_gib for each in (check, best) for phase in each.phases.values()
+        ),
         confirmed_fraction=min(parts, default=1.0),
     )
     return without_gain(result, match.drift) if match and match.void else result

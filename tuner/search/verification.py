@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 
 from tuner.control import unchanged_phases
 from tuner.records import CheckRecord, ConfirmationRecord, Repeat, Result, TrialRecord, Verdict, highest
+from tuner.report.failures import describe_failure
 from tuner.search.budget import MAX_ROUNDS, MIN_ROUNDS, USUAL_ROUNDS, Budget
 from tuner.search.observations import judge
 from tuner.search.runner import TrialRunner
@@ -104,7 +105,7 @@ class Verification:
             self.folder.save()
             if check.status != "ok":
                 self.folder.sync(trial.number)
-                log.info("  It failed: %s in %s. %s", check.status, check.failed_phase, check.cause[:200])
+                log.info("  It failed: %s", describe_failure(self.study, check))
         return trial.number not in self.study.unsafe
 
     def _check(self, trial: TrialRecord) -> CheckRecord:
@@ -192,7 +193,7 @@ class Verification:
             log.info("%s: %s took %.3g s per step.", title, name, outcome.step_seconds[0])
         else:
             record.status, record.cause, record.failed_phase = judge(outcome)
-            log.info("%s: %s failed: %s", title, name, record.cause[:200])
+            log.info("%s: %s failed: %s", title, name, describe_failure(self.study, record))
         self.folder.save()
 
     def _decide(self, candidates: list[TrialRecord]) -> tuple[TrialRecord, Verdict, Match | None]:

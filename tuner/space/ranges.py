@@ -12,6 +12,8 @@ from trainer.specs.families import Shape
 from trainer.specs.phases import UPDATES, Phase, RoleName
 from tuner.space.declaration import Knob, Requires
 
+_ROLE_NAMES = {"ref": "reference model", "reward_model": "reward model"}
+
 
 @dataclass(frozen=True)
 class Ranges:
@@ -29,7 +31,7 @@ class Ranges:
         """Why the knob is not worth searching for this job, or None if it is."""
         engine = engine_spec(self.job)
         if knob.role not in self.roles:
-            return f"the job has no {knob.role.replace('_', ' ')}"
+            return f"the job has no {_ROLE_NAMES.get(knob.role, knob.role)}"
         if knob.kind in STORAGE_KEYS and self.roles[knob.role].held_by != knob.role:
             return "under LoRA the reference model uses the actor's weights"
         if reason := self.shapes[knob.role].lacks(knob.key.rpartition(".")[2]):

@@ -8,12 +8,15 @@ import optuna
 import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
-from tests.support.simulated_pool import SimulatedPool, make_space, search
+from tests.support.simulated_pool import SimulatedPool, make_space, search, stored_space
+from tests.support.stored_studies import PUBLISHED
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths
 from tuner.records import load_study
 from tuner.search.sampler import PhaseSampler
+from tuner.search.study import importances
 from tuner.space.knobs import KEYS
+from tuner.space.parameters import Parameters
 from tuner.trials.protocol import Outcome
 
 pytestmark = pytest.mark.slow
@@ -138,3 +141,8 @@ def test_users_can_drive_the_phase_sampler_themselves_and_it_keeps_no_state(tmp_
     again = optuna.create_study(direction="maximize", sampler=PhaseSampler.from_folder(tmp_path))
     again.add_trials(mine.trials[:2])
     assert again.ask(sampler.distributions).params == mine.trials[2].params
+
+
+def test_a_few_trials_that_changed_many_knobs_at_once_give_no_importances():
+    study = load_study(PUBLISHED / "grpo-8b-long")
+    assert len(study.trials) > 3 and importances(study, Parameters(stored_space(study))) == {}

@@ -566,3 +566,16 @@ def test_stopping_by_the_times_leaves_a_false_gain_as_rare_as_fixed_rounds_do():
                 break
         won += match.won
     assert won / 2000 < 0.03
+
+
+def test_a_random_trial_is_expected_to_wait_only_for_what_the_space_can_change(tmp_path):
+    (tmp_path / "passes.yaml").write_text(f"knobs:\n  {KEYS['update_actor', 'limit']}: auto\n")
+    vllm, sglang, passes = (
+        Durations(space, [])
+        for space in (
+            make_space("grpo-7b"),
+            make_space("grpo-7b", "rollout.name=sglang"),
+            make_space("grpo-7b", space=tmp_path / "passes.yaml"),
+        )
+    )
+    assert 0 == passes.any_switch < vllm.any_switch == vllm.rebuild < sglang.any_switch == sglang.start
