@@ -1,10 +1,10 @@
-"""Search a reference job with the default options, and compare the result with baselines and real runs.
+"""Search a reference job with the default options, and compare the result with real runs of it.
 
     python -m benchmarks.reference run benchmarks/jobs/ppo-7b.yaml FOLDER [--gpu-memory 79]   # on a GPU
     python -m benchmarks.reference table reports/published/*/                                 # anywhere
 
-``run`` searches into FOLDER, adds reference.json to it, and resumes if it is stopped. Times are compared
-only within one model of GPU. If the baselines run on another model than the search, best.yaml is timed again.
+``run`` searches into FOLDER, adds reference.json to it, and resumes if it is stopped. A rehearsal needs the
+model of GPU that the search ran on.
 """
 
 import argparse
@@ -18,58 +18,33 @@ from statistics import median
 
 from pydantic import BaseModel
 
-from trainer.config.keys import ACTOR, MODEL, ROLLOUT
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths, Rehearsal
-from trainer.config.schema import Config
 from trainer.specs.phases import Phase
 from trainer.system.files import replace_file
-from tuner.records import BEST_FILE, LENGTHS_FILE, SUMMARY_FILE, Knobs, Result, StudyRecord, load_study
+from tuner.records import BEST_FILE, SUMMARY_FILE, Result, StudyRecord, load_study
 from tuner.space.definition import Settings
 from tuner.storage.describe import find_hardware
 from tuner.trials.pool import WorkerPool
 from tuner.trials.protocol import Outcome, PhaseResult, TrialRequest
 
 FILE = "reference.json"
-STAGES = ("search", "rehearsal", "baselines", "longest")
-CHECKLIST: Knobs = {
-    f"{ACTOR}.fsdp_config.offload_policy": True,
-    f"{MODEL}.enable_activation_offload": True,
-    f"{ROLLOUT}.gpu_memory_utilization": 0.6,
-}
-#: What a hand-tuned baseline that runs out of memory is given, in this order
-OFFLOADS = (
-    "critic.fsdp.optimizer_offload",
-    f"{ACTOR}.fsdp_config.optimizer_offload",
-    "critic.fsdp.param_offload",
-    f"{ACTOR}.fsdp_config.param_offload",
-)
-BASELINE_STEPS = 2
-#: After its first step, a rehearsal times as many as fit into these seconds, from one to three.
+STAGES = ("search", "rehearsal", "longest")
+#: After its first step, a rehearsal times as many as fit into these seconds, up to three. If none fits, it
+#: times the first, of which warming up is then a small part.
 REHEARSED_SECONDS = 60.0
-OVER_HAND_TUNED = "Speed-up over hand-tuned"
-OWN_TIME = "The same with each step's own generation time"
+SPEED_UP = "Speed-up over the job file"
 
 
 class Reference(BaseModel):
     """The measurements that are made beside a reference job's search, stored in its folder."""
 
-    rehearsal: list[dict[str, float]] = []  # the seconds of each step of `tuner train` after the first
+    rehearsal: list[dict[str, float]] = []  # the seconds of each timed step of `tuner train`
     longest: Outcome | None = None  # a whole step of best.yaml with every sequence at its maximum
-    checklist: Outcome | None = None
-    offloaded: dict[int, Outcome] = {}  # the hand-tuned baseline with the first N of OFFLOADS, by N
-    offload_prefetch: bool | None = None  # the setting that those baselines ran with
-    offloaded_longest: Outcome | None = None  # the one with the least offload that runs, at maximum lengths
-    other_card: str = ""  # the GPU that the baselines ran on, if it is not the search's
-    best: Outcome | None = None  # best.yaml on that GPU
 
     @classmethod
     def of(cls, folder: Path) -> "Reference":
         return cls.model_validate_json((folder / FILE).read_bytes()) if (folder / FILE).exists() else cls()
-
-    @property
-    def least_offload(self) -> int | None:
-        return min((count for count, each in self.offloaded.items() if each.status == "ok"), default=None)
 
 
 class ReferenceRun:
@@ -81,7 +56,7 @@ class ReferenceRun:
         self.figures = Reference.of(folder)
 
     def save(self) -> None:
-        replace_file(self._folder / FILE, self.figures.model_dump_json() + "\n")
+        replace_file(self._folder / FILE, self.figures.model_dump_json(exclude_defaults=True) + "\n")
 
     def search(self) -> None:
         if not (self._folder / SUMMARY_FILE).exists() or not load_study(self._folder).result:
@@ -92,14 +67,17 @@ class ReferenceRun:
         if self.figures.rehearsal:
             return
         study = load_study(self._folder)
-        self._require(study.hardware.name, "The search")
-        steps = min(3, max(1, int(REHEARSED_SECONDS / _result(study).predicted_step_seconds)))
+        if (gpu := study.hardware.name) != self._gpu:
+            raise SystemExit(
+                f"The search ran on an {gpu}, so a time from this {self._gpu} would not compare."
+            )
+        steps = min(3, int(REHEARSED_SECONDS / _result(study).predicted_step_seconds))
         with tempfile.TemporaryDirectory() as run:
             keys = {"total_training_steps": 1 + steps, "max_oom_restarts": 0}
             settings = keys | {"default_local_dir": run, "val_before_train": False}
             overrides = [f"trainer.{key}={value}" for key, value in settings.items()]
             self._tuner("train", self._folder / BEST_FILE, "--lengths", self._folder, *overrides)
-            rows = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines()[1:])
+            rows = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines()[-max(1, steps) :])
         self.figures.rehearsal = [
             {key.removeprefix("timing_s/"): row[key] for key in row if key.startswith("timing_s/")}
             for row in rows
@@ -107,60 +85,20 @@ class ReferenceRun:
 
     def longest(self) -> None:
         """Run a step of the emitted config with every sequence at its maximum length."""
-        self.figures.longest = self.figures.longest or self._steps(self._best(), longest=True)
-
-    def baselines(self) -> None:
-        """Time the checklist baseline and, if the hand-tuned one does not fit, that one with offloading."""
-        study, figures = load_study(self._folder), self.figures
-        if figures.checklist or figures.best:
-            self._require(figures.other_card or study.hardware.name, "An earlier baseline")
-        elif self._gpu != study.hardware.name:
-            figures.best, figures.other_card = self._steps(self._best()), self._gpu
-        figures.checklist = figures.checklist or self._steps(study.job.with_values(CHECKLIST))
-        if study.trials[0].status == "oom":
-            self._find_least_offload(study.job)
-
-    def _find_least_offload(self, job: Config) -> None:
-        """Find the fewest of ``OFFLOADS`` with which the hand-tuned settings run."""
-        figures = self.figures
-        if figures.offload_prefetch is None:
-            figures.offload_prefetch = self._best().trainer.offload_prefetch
-
-        def offloaded(count: int) -> Config:
-            prefetch = {"trainer.offload_prefetch": figures.offload_prefetch}
-            return job.with_values(dict.fromkeys(OFFLOADS[:count], True) | prefetch)
-
-        for count in range(len(OFFLOADS), 0, -1):  # from the most, because each OOM costs a start
-            outcome = figures.offloaded.get(count) or self._steps(offloaded(count))
-            if outcome.status != "ok" and count == len(OFFLOADS) and figures.offload_prefetch:
-                figures.offload_prefetch = False
-                outcome = self._steps(offloaded(count))
-            figures.offloaded[count] = outcome
-            if outcome.status != "ok":
-                break
-        if figures.least_offload and not figures.offloaded_longest:
-            figures.offloaded_longest = self._steps(offloaded(figures.least_offload), longest=True)
-
-    def _require(self, gpu: str, what: str) -> None:
-        if gpu != self._gpu:
-            raise SystemExit(f"{what} ran on an {gpu}, so a time from this {self._gpu} would not compare.")
-
-    def _best(self) -> Config:
-        return load_job(self._folder / BEST_FILE, []).config
-
-    def _steps(self, config: Config, *, longest: bool = False) -> Outcome:
-        """Time whole steps of the config, at the study's lengths or at the ``longest`` ones."""
-        self.save()  # so that a stop costs only this measurement
-        typical = Lengths.model_validate_json((self._folder / LENGTHS_FILE).read_bytes())
-        steps, lengths = (1, Lengths.maximum(config)) if longest else (BASELINE_STEPS, typical)
+        if self.figures.longest:
+            return
+        config = load_job(self._folder / BEST_FILE, []).config
         rehearsal = Rehearsal(
-            random_weights=True, emulate=self._emulate, gpu_memory_gib=self._gib, lengths=lengths
+            random_weights=True,
+            emulate=self._emulate,
+            gpu_memory_gib=self._gib,
+            lengths=Lengths.maximum(config),
         )
-        request = TrialRequest(kind="steps", config=config, rehearsal=rehearsal, steps=steps)
+        request = TrialRequest(kind="steps", config=config, rehearsal=rehearsal)
         outcome = self._pool.run(request, self._folder / "reference.log")
         if outcome.status not in ("ok", "oom"):
             raise SystemExit(f"{outcome.status} in {outcome.failed_phase}: {outcome.cause}")
-        return outcome
+        self.figures.longest = outcome
 
     def _tuner(self, *arguments: object) -> None:
         flags = ["--weights", "random", "--gpu-memory", self._gib, *["--emulate"] * self._emulate]
@@ -170,39 +108,23 @@ class ReferenceRun:
 
 def column(study: StudyRecord, figures: Reference) -> Iterator[tuple[str, str]]:
     """Yield the label and the text of each cell in one job's column of the results table."""
-    result = _result(study)
-
-    def over(baseline: Outcome) -> str:
-        if baseline.status != "ok":
-            return f"it runs out of memory in `{baseline.failed_phase}`"
-        best = median(figures.best.step_seconds) if figures.best else result.best.step_seconds
-        where = f", both on an {figures.other_card}" if figures.other_card else ""
-        return f"{median(baseline.step_seconds) / best:.2f}{where}"
-
+    result, own = _result(study), study.trials[0]
     yield "GPU", f"{study.hardware.name}, {study.hardware.card_gib:.0f} GiB"
     yield "Search", f"{study.seconds / 60:.1f} min, {len(study.trials)} trials"
     yield "Tokens/s per GPU", f"{result.best.throughput:,.0f}"
     if result.gain is not None:
-        yield OVER_HAND_TUNED, f"{result.gain:.3f} ± {result.spread:.3f}"
-        clock = {record.trial: record.seconds for record in study.finals if record.status == "ok"}
-        if winner := result.best.trial:
-            yield OWN_TIME, f"{clock[0] / clock[winner]:.3f}"
-    elif figures.offloaded:
-        least = figures.least_offload or len(OFFLOADS)
-        yield OVER_HAND_TUNED, f"{over(figures.offloaded[least])} (with {least} offloads)"
-        yield OWN_TIME, over(figures.offloaded[least])
-    if figures.checklist:
-        yield "Speed-up over the checklist", over(figures.checklist)
+        yield SPEED_UP, f"{result.gain:.3f} ± {result.spread:.3f}"
+    elif own.status == "oom":
+        yield SPEED_UP, f"it runs out of memory in `{own.failed_phase}`"
+    yield "The worst-case check", f"needs {result.worst_case_need_gib:.1f} GiB"
+    if figures.longest:
+        yield "A step at maximum lengths", _at_maximum(figures.longest)
     if figures.rehearsal:
         predicted = result.predicted_step_seconds - sum(map(_projected, result.best.phases.values()))
         yield "Predicted step against rehearsed", _against(predicted, figures.rehearsal, "step")
-        if (gen := study.trials[result.best.trial].phases[Phase.GEN]).generation and gen.share < 1:
-            modelled = _against(gen.seconds - _projected(gen), figures.rehearsal, Phase.GEN)
-            yield "Modelled generation against rehearsed", modelled
-    if figures.longest:
-        yield "A step at maximum lengths", _at_maximum(figures.longest)
-    if figures.offloaded_longest:
-        yield "The same with hand-tuned settings", _at_maximum(figures.offloaded_longest)
+        gen = study.trials[result.best.trial].phases[Phase.GEN]
+        modelled = _against(gen.seconds - _projected(gen), figures.rehearsal, Phase.GEN)
+        yield "Modelled generation against rehearsed", modelled if gen.share < 1 else "generated whole"
 
 
 def _result(study: StudyRecord) -> Result:
