@@ -84,6 +84,7 @@ class Search:
         study = self.study
         if study.trials:
             log.info("Resuming %s after %d trials.", self.folder.path, len(study.trials))
+            self.runner.progress.set_best(study.best_trial)
         if (result := controlled_result(study)) and result.machine_drift:
             log.info("The gain was not confirmed, so the confirmation runs are run again.")
             study.result = None

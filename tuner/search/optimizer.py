@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
+from trainer.specs.phases import Phase
 from tuner.records import Knobs, Value
 from tuner.search.models import Models
 from tuner.search.priors import computed_in
@@ -198,6 +199,8 @@ class Optimizer:
             old, new = self.models.predict(phase, knobs), self.models.predict(phase, moved)
             gains = slack[phase] > LEAST_GAIN * self.step and new.need_gib < old.need_gib
             reshaped = any(moved[k] != knobs[k] and phase in computed_in(k) for k in self._layout)
+            if reshaped and phase == Phase.GEN:
+                return [phase]  # an engine of another size may pay only with another max_num_seqs
             if gains or reshaped or self._excess(phase, moved) > 0:
                 phases.append(phase)
             slower = new.seconds - old.seconds

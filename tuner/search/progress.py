@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from tuner.records import Knobs
+from tuner.records import Knobs, TrialRecord
 from tuner.search.budget import show_duration
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,9 @@ class Progress:
         self._activity, self._phase, self._changes = activity, "", changes or {}
         if not quietly:
             log.info("%s.", activity)
+
+    def set_best(self, trial: TrialRecord | None) -> None:
+        self.best = f"trial {trial.number}, {trial.throughput:,.0f} tokens/s" if trial else "none yet"
 
     def set_phase(self, phase: str) -> None:
         self._phase = phase

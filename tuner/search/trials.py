@@ -182,8 +182,7 @@ class TrialLoop:
         else:
             outcome = describe_failure(self.study, trial)
         line = f"Trial {trial.number}{count}, {trial.origin}: {outcome}"
-        if best := self.study.best_trial:
-            progress.best = f"trial {best.number}, {best.throughput:,.0f} tokens/s"
+        progress.set_best(self.study.best_trial)
         progress.expect(self.seconds_left())
         log.info("%s Best so far: %s. %s", line, progress.best, progress.time_left)
 

@@ -6,14 +6,20 @@ from itertools import pairwise
 import optuna
 import pytest
 
-from tests.support.simulated_pool import SimulatedPool, make_space, search
+from tests.support.simulated_pool import SimulatedPool, make_space, search, stored_space
+from tests.support.stored_studies import PUBLISHED
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths
 from trainer.errors import InputError
 from trainer.rollout.settings import engine_settings
 from tuner.records import ConfirmationRecord, Repeat, TrialRecord, load_study
+from tuner.report.forecast import load_lengths
 from tuner.report.terminal import result_lines
 from tuner.search.budget import Durations, parse_duration
+from tuner.search.models import Models
+from tuner.search.optimizer import Optimizer
+from tuner.search.priors import Priors
+from tuner.search.progress import Progress
 from tuner.search.verdict import Match
 from tuner.space.knobs import KEYS
 from tuner.trials.protocol import Outcome, PhaseResult
@@ -175,7 +181,8 @@ def test_needless_offload_and_a_starved_engine_are_undone(tmp_path):
     study, _ = run(tmp_path, "grpo-7b", *poor, space="default")
     best = study.best_config.actor_rollout_ref
     assert not (best.actor.fsdp_config.offload_policy or best.model.enable_activation_offload)
-    assert (best.rollout.enforce_eager, best.rollout.max_num_seqs) == (False, 128)
+    sequences_per_gpu = best.rollout.max_num_seqs / best.rollout.tensor_model_parallel_size
+    assert (best.rollout.enforce_eager, sequences_per_gpu) == (False, 128)
 
 
 @pytest.mark.slow
@@ -579,3 +586,25 @@ def test_a_random_trial_is_expected_to_wait_only_for_what_the_space_can_change(t
         )
     )
     assert 0 == passes.any_switch < vllm.any_switch == vllm.rebuild < sglang.any_switch == sglang.start
+
+
+def test_a_change_of_tensor_parallelism_is_priced_with_the_sequences_that_suit_it():
+    folder = PUBLISHED / "grpo-8b-long"
+    study = load_study(folder)
+    priors = Priors(stored_space(study), load_lengths(folder, study), study.hardware)
+    optimizer, chosen = Optimizer(Models(priors, study.trials, [])), study.result.knobs
+    parallel, sequences = KEYS["gen", "tensor_model_parallel_size"], KEYS["gen", "max_num_seqs"]
+    wider = chosen | {parallel: 2 * chosen[parallel]}
+    both = wider | {sequences: 2 * chosen[sequences]}
+    assert optimizer.score(both) < optimizer.score(chosen) < optimizer.score(wider)
+    assert optimizer.best(chosen)[parallel] == both[parallel]
+
+
+def test_a_resumed_search_shows_its_best_trial_from_the_start(tmp_path, monkeypatch):
+    study, _ = run(tmp_path, trials=2)
+    shown, begin = [], Progress.begin
+    monkeypatch.setattr(
+        Progress, "begin", lambda self, *a, **k: (shown.append(self.best), begin(self, *a, **k))
+    )
+    run(tmp_path, trials=3)
+    assert shown[0].startswith(f"trial {study.best_trial.number}, ")
