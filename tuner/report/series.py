@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trainer.config.roles import phases
 from trainer.specs.phases import Phase
 from tuner.control import acts_on
-from tuner.records import StudyRecord, TrialRecord, Value
+from tuner.records import Knobs, StudyRecord, TrialRecord, Value
 from tuner.report.comparison import Comparison, memory_order, other_knobs
 from tuner.space.knobs import KNOBS
 from tuner.trials.protocol import PhaseResult
@@ -157,14 +157,15 @@ def knob_curves(study: StudyRecord) -> list[KnobCurve]:
 def _knob_curve(study: StudyRecord, key: str) -> KnobCurve:
     """Collect the trials in which this knob had an effect, and those that ran out of memory with it."""
     names = acts_on(study, key)
-    # The engine claims its memory when it starts.
-    fails_in = {*names, Phase.START} if Phase.GEN in names else set(names)
+    started = [_layout(trial) for trial in study.trials if trial.phases]
     others = other_knobs(study, names, [key])
     points, failures = [], []
     for trial in study.trials:
         if not names or key not in trial.knobs or not _is_used(study, trial, key):
             continue
-        if trial.status == "oom" and trial.failed_phase in fails_in:
+        # The engine claims its memory at the start, and is to blame if the models alone have fitted there.
+        by_engine = trial.failed_phase == Phase.START and Phase.GEN in names and _layout(trial) in started
+        if trial.status == "oom" and (trial.failed_phase in names or by_engine):
             failures.append(trial)
         elif all(name in trial.phases for name in names):
             own = [trial.phases[name] for name in names]
@@ -174,6 +175,11 @@ def _knob_curve(study: StudyRecord, key: str) -> KnobCurve:
             points.append(KnobPoint(trial, trial.knobs[key], seconds, max(needs, default=None), beside))
     tried = {point.value for point in points} | {trial.knobs[key] for trial in failures}
     return KnobCurve(key, names, sorted(tried, key=lambda value: value or 0), points, failures)
+
+
+def _layout(trial: TrialRecord) -> Knobs:
+    """The trial's knobs that belong to no one phase, such as offload and sharding."""
+    return {key: value for key, value in trial.knobs.items() if key in KNOBS and not KNOBS[key].phases}
 
 
 def _is_used(study: StudyRecord, trial: TrialRecord, key: str) -> bool:

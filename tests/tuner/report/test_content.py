@@ -213,3 +213,9 @@ def test_the_first_screen_says_when_generation_is_pooled():
     for pooled in (False, True):
         study.result.pooled_generation = pooled
         assert ("both use its median time" in answers(study, compare(study))[2].detail) == pooled
+
+
+def test_the_engine_is_not_blamed_for_a_start_in_which_the_models_alone_did_not_fit():
+    study = load_study(PUBLISHED / "ppo-7b-40g")
+    assert study.trials[0].failed_phase == "start"
+    assert not any(curve.never_fitted == [1] for curve in series.knob_curves(study))
