@@ -45,7 +45,9 @@ class Advisor:
             if (fix := cheapest_fix(self._memory, self._job, self._usable, self._host)) is None:
                 return None
             fitting = [each for each in (fix, self._tuned(fix)) if self._fits(each)]
-        return self._without_idle_changes(self._with_single_changes(min(fitting, key=self._seconds)))
+        changes = self._without_idle_changes(self._with_single_changes(min(fitting, key=self._seconds)))
+        as_fast = {} in fitting and self._seconds({}) <= self._seconds(changes) * (1 + SMALLEST_GAIN)
+        return {} if as_fast else changes
 
     def _offloads(self) -> Iterator[Changes]:
         """Offload nothing, then the frozen models, then optimizer state too, and then all weights."""

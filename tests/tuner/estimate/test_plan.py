@@ -157,3 +157,8 @@ def test_the_accuracy_benchmark_finds_a_known_error(tmp_path):
     ]
     assert {row[4] for row in rows} == {"-3.0%"}
     assert max(float(row[5].rstrip("%")) for row in rows) < 2.0
+
+
+def test_a_tuned_job_is_not_told_to_change_for_next_to_nothing(planned):
+    best = str(ROOT / "reports/published/grpo-1.5b/best.yaml")
+    assert planned(best, model=None, gpus=None, gpu_memory=79)["advice"]["changes"] == {}
