@@ -124,7 +124,7 @@ def column(study: StudyRecord, figures: Reference) -> Iterator[tuple[str, str]]:
         yield "Predicted step against rehearsed", _against(predicted, figures.rehearsal, "step")
         gen = study.trials[result.best.trial].phases[Phase.GEN]
         modelled = _against(gen.seconds - _projected(gen), figures.rehearsal, Phase.GEN)
-        yield "Modelled generation against rehearsed", modelled if gen.share < 1 else "generated whole"
+        yield "Modelled generation against rehearsed", "generated whole" if gen.share == 1 else modelled
 
 
 def _result(study: StudyRecord) -> Result:

@@ -58,7 +58,7 @@ class GenerationTrials:
         result = result_of(_finish_without_engine(step), probing)
         result.seconds += waking
         projection.of_timed_engine(result, timer, self._speeds[key], probing.communication)
-        result.share = min(1.0, probing.seconds / result.seconds)
+        result.share = probing.seconds / result.seconds
         return result
 
     def fullest(self, step: Step, timer: EngineTimer) -> PhaseResult:

@@ -54,7 +54,9 @@ class PhaseResult(BaseModel):
     reserved_gib: float | None = None
     retries: int = 0  # times that the allocator flushed its cache to satisfy a request
     host_gib: float | None = None  # resident size, summed over a node's ranks
-    share: float = 1.0  # the fraction of the phase's tokens that was timed
+    #: The fraction of the phase's tokens that was timed. For a modelled generation, the time that its timings
+    #: took as a fraction of its seconds, which can exceed 1.
+    share: float = 1.0
     gave_up: bool = False
     node_host_gib: float | None = None  # ``host_gib`` of the whole node, with any emulated ranks
     #: The collectives of a job with several ranks. What is not hidden of them is part of ``seconds``.
