@@ -5,12 +5,12 @@ import statistics
 from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
 
-from trainer.config.keys import ROLLOUT
 from trainer.config.roles import engine_spec
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.rollout.settings import engine_settings, process_settings
 from tuner.records import Knobs, StudyRecord, TrialRecord
+from tuner.space.knobs import KNOBS
 from tuner.space.space import Space
 
 #: Rounds of confirmation runs, unless the space gives their number.
@@ -68,11 +68,10 @@ class Durations:
     @property
     def any_switch(self) -> float:
         """The most seconds that the workers can need between two configs of the space."""
-        engine = engine_spec(self._space.job)
-        searched = {key.removeprefix(f"{ROLLOUT}.") for key in self._space.values}
-        if searched & set(engine.restart_keys):
-            return self.start
-        return self.rebuild if searched & set(engine.rebuild_keys) else 0.0
+        job = self._space.job
+        if not any(KNOBS[key].replaces_engine(job) for key in self._space.values):
+            return 0.0
+        return self.rebuild if engine_spec(job).rebuild_keys else self.start
 
     def trial(self, knobs: Knobs, phases: Collection[str]) -> float:
         return len(phases) * self.phase + self.switch(self.warm, self._space.config(knobs)) if phases else 0.0
