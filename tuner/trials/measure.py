@@ -44,6 +44,8 @@ from tuner.trials.stress import stress
 
 #: Tokens on each rank that a trial times in a pass: enough that timing noise is about 1%.
 TIMED_TOKENS = {"cuda": 32768, "cpu": 2048}
+#: How often a trial times a partial pass at most, if it keeps stalling.
+MAX_TIMINGS = 3
 #: Whether a process's first run of a phase is slow, as kernels specialise for shapes that are not round.
 STARTS_COLD = {"cuda": True, "cpu": False}
 #: Tokens of each response in an engine's warm-up, and at most in the validation of a worst-case check.
@@ -104,8 +106,29 @@ class TrialExecutor:
                 fraction = min(1.0, timed_tokens / (timer.lengths.tokens * self._epochs(phase)))
                 untimed = PartialPass(world, fraction) if self._first_run(phase) else None
                 warm_up = self._warm_up(step, phase, untimed)
-                part = PartialPass(world, fraction, request.give_up_after.get(phase))
-                self._send(0, phase, _measure(step, phase, projection, part, warm_up))
+                part, costs = self._time_part(step, phase, fraction, request.give_up_after.get(phase))
+                result = result_of(costs[-1], warm_up, *costs[:-1])
+                projection.of_phase(result, phase, costs[-1].communication, part)
+                self._send(0, phase, result)
+
+    def _time_part(
+        self, step: Step, phase: str, fraction: float, give_up_after: float | None
+    ) -> tuple[PartialPass, list[Cost]]:
+        """Run a partial pass, and again if it may have stalled. Return the last, and the costs of all.
+
+        Scaling to the whole batch would multiply a stall that happens once, such as a kernel's compilation.
+        The signs of one are that the allocator flushed its cache, or that the first timing was given up.
+        """
+        world, role = self._rank.world, self._role(phase)
+        was_offloaded = bool(role and role.weights.offloaded)
+        costs: list[Cost] = []
+        while True:
+            part = PartialPass(world, fraction, give_up_after)
+            costs.append(step.run_phase(phase, part))
+            stalled = costs[-1].retries > 0 or (part.gave_up and len(costs) == 1)
+            if not role or len(costs) == MAX_TIMINGS or not world.any(stalled and part.fraction_run < 1):
+                return part, costs
+            self._put_weights_back(role, offloaded=was_offloaded)
 
     def _steps(self, request: TrialRequest) -> None:
         """Warm up, and then time whole steps, or the requested part of each."""
@@ -266,14 +289,17 @@ class TrialExecutor:
             torch.cuda.empty_cache()
         with rank.meter.phase(phase) as cost, resident(phase, rank.config, rank.roles, rank.meter):
             stress(step, phase)
-        # Leave the weights where the timed run would have found them.
-        if was_offloaded:
+        self._put_weights_back(role, offloaded=was_offloaded)
+        self._warm_roles.add(role)
+        return cost
+
+    def _put_weights_back(self, role: Role, *, offloaded: bool) -> None:
+        """After a run that does not count, leave the weights where the timed run would have found them."""
+        if offloaded:
             role.weights.offload()
         else:
             role.weights.wait()
-        rank.world.synchronize()
-        self._warm_roles.add(role)
-        return cost
+        self._rank.world.synchronize()
 
     def _skip(self, step: Step, phase: str) -> None:
         """Do a phase's offloading without its work, and fill its outputs with placeholders."""

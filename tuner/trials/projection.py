@@ -17,13 +17,13 @@ from tuner.trials.protocol import PhaseResult
 MEMORY = ("peak_gib", "need_gib", "allocated_gib", "reserved_gib", "retries", "host_gib")
 
 
-def result_of(cost: Cost, earlier: Cost | None = None) -> PhaseResult:
+def result_of(cost: Cost, *earlier: Cost | None) -> PhaseResult:
     """The cost as it was measured, with the memory of what ran ``earlier`` for it, if that is more."""
     result = PhaseResult(
         seconds=cost.seconds, offload_seconds=cost.offload_seconds, wait_seconds=cost.wait_seconds
     )
     for name in MEMORY:
-        known = [value for each in (cost, earlier) if each and (value := getattr(each, name)) is not None]
+        known = [value for each in (cost, *earlier) if each and (value := getattr(each, name)) is not None]
         setattr(result, name, max(known, default=None))
     return result
 

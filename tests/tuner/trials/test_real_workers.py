@@ -1,5 +1,6 @@
 """The real worker, on real gloo collectives."""
 
+import re
 import sys
 import threading
 
@@ -22,6 +23,29 @@ from tuner.trials import measure, worker
 measure.STARTS_COLD["cpu"] = True
 run_phase = Step.run_phase
 Step.run_phase = lambda step, name, *rest: print(f"<{name}>") or run_phase(step, name, *rest)
+run_rank(worker.main)
+"""
+
+#: On the last rank alone, the listed runs of a phase flush the allocator's cache, or are slow without a sign.
+STALLING_WORKER = """
+from collections import Counter
+from trainer.runtime.process import run_rank
+from trainer.step import Step
+from tuner.trials import measure, worker
+measure.TIMED_TOKENS["cpu"], runs, run_phase = 160, Counter(), Step.run_phase
+
+def stalling(step, name, part=None):
+    runs[name] += 1
+    affected = step.rank.world.rank == 1 and name in ("ref", "update_actor")
+    if affected and runs[name] in flushes + slow:
+        part.projected_seconds = lambda seconds: 1e6
+    if affected:
+        print(f"<{name} offloaded={step.rank.roles[measure.PHASE_ROLE[name]].weights.offloaded}>")
+    cost = run_phase(step, name, part)
+    cost.retries = int(affected and runs[name] in flushes)
+    return cost
+
+Step.run_phase = stalling
 run_rank(worker.main)
 """
 
@@ -74,6 +98,42 @@ def test_a_process_that_starts_cold_runs_each_pass_untimed_once(job, tmp_path, k
                 [log.read_text().count(f"<{name}>") for name in ("ref", "adv", "update_actor", "gen")]
             )
     assert runs == [first, [1, 1, 1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("flushes", "slow", "limit", "timings", "stalled"),
+    [
+        ([], [], 1e5, 1, False),
+        ([1], [], None, 2, False),
+        ([], [1], 1e5, 2, False),
+        ([2], [1], 1e5, 3, False),
+        ([], [1, 2, 3], 1e5, 2, True),
+        ([1, 2, 3, 4], [], None, 3, True),
+    ],
+)
+def test_a_partial_pass_that_may_have_stalled_is_timed_again(
+    job, tmp_path, flushes, slow, limit, timings, stalled
+):
+    batching = ["actor.ppo_micro_batch_size_per_gpu=1", "ref.log_prob_micro_batch_size_per_gpu=1"]
+    batching += ["actor.use_dynamic_bsz=false", "ref.log_prob_use_dynamic_bsz=false"]
+    overrides = [*batching, "data.train_batch_size=24", "ref.fsdp_config.param_offload=true"]
+    config, passes = load_job(job, overrides, gpus=2, visible_gpus=0).config, ("ref", "update_actor")
+    request = TrialRequest(
+        kind="trial",
+        config=config,
+        rehearsal=Rehearsal(lengths=Lengths.maximum(config)),
+        phases=passes,
+        give_up_after=dict.fromkeys(passes, limit) if limit else {},
+    )
+    with WorkerPool([sys.executable, "-c", f"{flushes=}; {slow=}" + STALLING_WORKER]) as pool:
+        outcome = pool.run(request, tmp_path / "log")
+    assert outcome.status == "ok", outcome.cause
+    for phase in passes:
+        result = outcome.steps[0][phase]
+        starts = re.findall(rf"<{phase} offloaded=(\w+)>", (tmp_path / "log").read_text())
+        assert starts == starts[:1] * timings
+        assert (result.seconds > 1e5, result.gave_up) == (stalled, stalled and bool(limit))
+        assert result.retries == bool(flushes)
 
 
 @pytest.mark.parametrize("kinds", [("trial",), ("check", "steps")])
