@@ -12,7 +12,7 @@ from trainer.pretrained.adapter import AdapterSize
 from trainer.specs.phases import UPDATES, Phase
 from tuner.estimate.memory.layout import FP32, Layout
 from tuner.estimate.time.communication import Cover, communication_time
-from tuner.estimate.time.rates import KERNEL, PYTHON_CALL, Rates
+from tuner.estimate.time.rates import FORWARD_OPERATION, KERNEL, UPDATE_OPERATION, Rates
 from tuner.estimate.time.tokens import PassSize
 from tuner.estimate.time.work import PhaseTime, Work
 
@@ -53,7 +53,7 @@ class PassWork:
         )
         device = work.flop / rates.flops + work.memory_bytes / rates.memory
         # The host runs ahead of a GPU, so its Python costs time only in micro-batches too small to hide it.
-        python = self._operations * PYTHON_CALL - device * self.layout.on_gpu
+        python = self._host_seconds - device * self.layout.on_gpu
         overhead = self._operations * KERNEL + max(0.0, python)
         communication = communication_time(work.traffic, self.config, rates, self.cover(device + overhead))
         streaming = self._streaming_seconds(rates, device)
@@ -63,7 +63,7 @@ class PassWork:
         """Divide the pass's compute time between its directions."""
         forward = seconds * self._forwards / self._runs
         # With no prefetch, a layer is asked for early only as far as the host is ahead of the GPU.
-        behind = 0 if self.role.fsdp.forward_prefetch else self._operations * PYTHON_CALL / self._runs
+        behind = 0 if self.role.fsdp.forward_prefetch else self._host_seconds / self._runs
         directions: dict[Direction, float] = {
             "forward": max(0.0, forward - behind),
             "backward": seconds - forward,
@@ -121,6 +121,11 @@ class PassWork:
             )
         head = CHUNK_OPERATIONS * self._chunks * (self._forwards + 2 * self._updates)
         return self.size.micro_batches * self.layout.shape.layers * layer + head
+
+    @cached_property
+    def _host_seconds(self) -> float:
+        """How long the host takes to start all the pass's operations."""
+        return self._operations * (UPDATE_OPERATION if self._updates else FORWARD_OPERATION)
 
     @cached_property
     def _gathers(self) -> dict[Direction, float]:

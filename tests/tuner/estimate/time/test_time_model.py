@@ -6,11 +6,13 @@ from unittest import mock
 
 import pytest
 
+from benchmarks.replay.table import Table, cell, settings
 from tests.support.layouts import A
 from tests.support.stored_studies import PUBLISHED, parent_and_name, studies_in
 from trainer.config.load import load_job
 from trainer.config.rehearsal import Lengths
 from trainer.pretrained.checks import checked_shapes
+from trainer.specs.phases import BATCHING_KEYS
 from tuner.estimate.time import generation
 from tuner.estimate.time.engine import EngineWork
 from tuner.estimate.time.model import TimeModel
@@ -77,6 +79,21 @@ def test_measured_passes_take_longer_than_at_peak_rates_but_not_twice_as_long(fo
     for phase in phases.keys() - {"update_weights", "gen", "reward", "adv"}:
         measured = study.result.best.phases[phase].seconds
         assert phases[phase].limit[1] < phases[phase].seconds < measured < 2 * phases[phase].seconds
+
+
+def test_the_estimate_follows_passes_whose_micro_batches_are_too_small_to_keep_the_gpu_busy():
+    table = Table.model_validate_json((PUBLISHED / "replay.json").read_bytes())
+    space, rates = table.space(), rates_of("cuda", table.hardware.name)
+    model = TimeModel(space.ranges.shapes, Lengths.typical(table.job), rates, table.hardware.card_gib)
+    ratios = [
+        result.seconds / model.phase(space.config(space.own | setting), phase).seconds
+        for phase in BATCHING_KEYS
+        if phase in space.phases and space.owned(phase)
+        for setting in settings(space, phase)
+        if (result := table.results[cell(space, phase, space.own | setting)])
+    ]
+    assert len(ratios) > 40
+    assert (round(min(ratios), 1), round(max(ratios), 1)) == (1.1, 2.1)
 
 
 def test_each_phase_names_what_limits_it(on_pcie):
