@@ -107,9 +107,7 @@ class TrialExecutor:
                 untimed = PartialPass(world, fraction) if self._first_run(phase) else None
                 warm_up = self._warm_up(step, phase, untimed)
                 part, costs = self._time_part(step, phase, fraction, request.give_up_after.get(phase))
-                result = result_of(costs[-1], warm_up, *costs[:-1])
-                projection.of_phase(result, phase, costs[-1].communication, part)
-                self._send(0, phase, result)
+                self._send(0, phase, _scaled(projection, phase, part, costs[-1], warm_up, *costs[:-1]))
 
     def _time_part(
         self, step: Step, phase: str, fraction: float, give_up_after: float | None
@@ -147,7 +145,7 @@ class TrialExecutor:
             for phase in phases(self._rank.config):
                 if phase != Phase.GEN:
                     part = PartialPass(self._rank.world, request.part) if request.part < 1 else None
-                    result = _measure(step, phase, projection, part)
+                    result = _scaled(projection, phase, part, step.run_phase(phase, part))
                 elif request.part < 1:
                     result = self._generation.modelled(step, timer, projection, afresh=True)
                 else:
@@ -165,7 +163,8 @@ class TrialExecutor:
         timer, projection = self._models(step, request)
         for phase in (*order[2:], order[0]):
             warm_up = self._warm_up(step, phase)
-            self._send(0, phase, _measure(step, phase, projection, PartialPass(rank.world, 0.0), warm_up))
+            part = PartialPass(rank.world, 0.0)
+            self._send(0, phase, _scaled(projection, phase, part, step.run_phase(phase, part), warm_up))
         self._send(0, Phase.GEN, self._generation.fullest(step, timer))
         if prompts := rank.inputs.prompts.val[: rank.config.data.train_batch_size]:
             with rank.meter.phase(Phase.TESTING) as cost:
@@ -325,11 +324,10 @@ class TrialExecutor:
         self._events.send("phase", step=index, name=phase, result=result.model_dump(mode="json"))
 
 
-def _measure(
-    step: Step, phase: str, projection: Projection, part: PartialPass | None, warm_up: Cost | None = None
+def _scaled(
+    projection: Projection, phase: str, part: PartialPass | None, cost: Cost, *earlier: Cost | None
 ) -> PhaseResult:
-    """Run a phase, and return its time at the whole batch and its memory, including the warm-up's."""
-    cost = step.run_phase(phase, part)
-    result = result_of(cost, warm_up)
+    """A phase's time at the whole batch, and its memory, including that of what ran ``earlier`` for it."""
+    result = result_of(cost, *earlier)
     projection.of_phase(result, phase, cost.communication, part)
     return result
