@@ -156,14 +156,22 @@ class Optimizer:
 
         knobs = min(knobs, self._filled(phase, knobs), key=score)
         for key in keys:
-            for value in self._nearby(key, knobs):
-                moved = knobs | {key: value}
+            for move in self._moves(key, knobs):
+                moved = knobs | move
                 change = predict(phase, moved).need_gib / predict(phase, knobs).need_gib - 1
                 if abs(change) > TIE and KNOBS[key].kind not in _SIZES:
                     moved = min(moved, self._filled(phase, moved), key=score)
                 if score(moved) < score(knobs) and len(problems(moved)) <= len(problems(knobs)):
                     knobs = moved
         return knobs
+
+    def _moves(self, key: str, knobs: Knobs) -> Iterator[Knobs]:
+        """A knob's nearby values. A switch may pay only with a knob that it enables, so that moves too."""
+        for value in self._nearby(key, knobs):
+            yield {key: value}
+            for other, grid in self._grids.items():
+                if KNOBS[other].only_if == (key, value) and KNOBS[other].kind not in _SIZES:
+                    yield from ({key: value, other: each} for each in grid)
 
     def _filled(self, phase: str, knobs: Knobs) -> Knobs:
         """The setting with the largest micro-batch or KV cache that fits, or else the smallest that runs."""
