@@ -72,12 +72,16 @@ class Priors:
         return 2 * sum(seconds for seconds in counted if seconds < math.inf)
 
     def per_phase(self, function: Callable[[str, Knobs], T]) -> Callable[[str, Knobs], T]:
-        """Cache a function of a phase by the knobs that the phase depends on."""
+        """Cache a function of a phase by the knobs that the phase depends on.
+
+        It sees the user's value of every other knob, so that no answer depends on who asked first.
+        """
         known: dict[tuple[str | Value, ...], T] = {}
 
         def cached(phase: str, knobs: Knobs) -> T:
             if (key := (phase, *map(knobs.get, self.keys[phase]))) not in known:
-                known[key] = function(phase, knobs)
+                relevant = {name: knobs[name] for name in self.keys[phase]}
+                known[key] = function(phase, self.space.own | relevant)
             return known[key]
 
         return cached

@@ -15,11 +15,15 @@ RECOMPUTATION = [KEYS["update_actor", kind] for kind in ("checkpointing", "share
 LIMIT = KEYS["update_actor", "limit"]
 
 
-@pytest.mark.parametrize("folder", studies_in(PUBLISHED), ids=lambda folder: folder.name)
-def test_the_update_is_tuned_as_well_as_by_trying_every_setting_from_wherever_it_starts(folder):
+def priors_of(folder):
     study = load_study(folder)
     lengths = Lengths.model_validate_json((folder / LENGTHS_FILE).read_bytes())
-    priors = Priors(stored_space(study), lengths, study.hardware)
+    return Priors(stored_space(study), lengths, study.hardware)
+
+
+@pytest.mark.parametrize("folder", studies_in(PUBLISHED), ids=lambda folder: folder.name)
+def test_the_update_is_tuned_as_well_as_by_trying_every_setting_from_wherever_it_starts(folder):
+    study, priors = load_study(folder), priors_of(folder)
     optimizer, grids = Optimizer(Models(priors, study.trials, [])), priors.parameters.grids
 
     def settings(*keys):
@@ -29,3 +33,10 @@ def test_the_update_is_tuned_as_well_as_by_trying_every_setting_from_wherever_it
     least = min(map(optimizer.score, settings(*RECOMPUTATION, LIMIT)))
     found = [optimizer.score(optimizer.best(start, layouts=False)) for start in settings(*RECOMPUTATION)]
     assert max(found) < least + LEAST_GAIN * optimizer.step
+
+
+def test_an_estimate_does_not_depend_on_which_configs_were_estimated_before():
+    priors, fresh = (priors_of(PUBLISHED / "ppo-7b-40g") for _ in range(2))
+    own = priors.space.own
+    priors.estimate("update_actor", own | {KEYS["gen", "enforce_eager"]: True})
+    assert priors.estimate("update_actor", own) == fresh.estimate("update_actor", own)
