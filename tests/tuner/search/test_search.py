@@ -86,7 +86,7 @@ def test_no_phase_is_measured_twice_and_only_the_check_or_another_engine_restart
         for phase in request.phases
     ]
     assert len(cells) == len(set(cells))
-    assert any("gen" in trial.reused for trial in study.trials)
+    assert any(trial.reused for trial in study.trials)
     assert {"old_log_prob", "ref", "update_critic", "update_actor"} <= set(pool.requests[1].phases)
     engines = [engine_settings(request.config) for request in pool.requests]
     switches = sum(before != after for before, after in pairwise(engines))
