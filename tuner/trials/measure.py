@@ -115,15 +115,17 @@ class TrialExecutor:
         """Run a partial pass, and again if it may have stalled. Return the last, and the costs of all.
 
         Scaling to the whole batch would multiply a stall that happens once, such as a kernel's compilation.
-        The signs of one are that the allocator flushed its cache, or that the first timing was given up.
+        The signs of one are a flush of the allocator's cache, and the first timing that is given up.
         """
         world, role = self._rank.world, self._role(phase)
         was_offloaded = bool(role and role.weights.offloaded)
         costs: list[Cost] = []
+        give_ups = 0
         while True:
             part = PartialPass(world, fraction, give_up_after)
             costs.append(step.run_phase(phase, part))
-            stalled = costs[-1].retries > 0 or (part.gave_up and len(costs) == 1)
+            give_ups += part.gave_up
+            stalled = costs[-1].retries > 0 or (part.gave_up and give_ups == 1)
             if not role or len(costs) == MAX_TIMINGS or not world.any(stalled and part.fraction_run < 1):
                 return part, costs
             self._put_weights_back(role, offloaded=was_offloaded)

@@ -37,7 +37,7 @@ measure.TIMED_TOKENS["cpu"], runs, run_phase = 160, Counter(), Step.run_phase
 def stalling(step, name, part=None):
     runs[name] += 1
     affected = step.rank.world.rank == 1 and name in ("ref", "update_actor")
-    if affected and runs[name] in flushes + slow:
+    if affected and runs[name] in slow:
         part.projected_seconds = lambda seconds: 1e6
     if affected:
         print(f"<{name} offloaded={step.rank.roles[measure.PHASE_ROLE[name]].weights.offloaded}>")
@@ -104,11 +104,12 @@ def test_a_process_that_starts_cold_runs_each_pass_untimed_once(job, tmp_path, k
     ("flushes", "slow", "limit", "timings", "stalled"),
     [
         ([], [], 1e5, 1, False),
-        ([1], [], None, 2, False),
+        ([1], [1], None, 2, False),
         ([], [1], 1e5, 2, False),
-        ([2], [1], 1e5, 3, False),
+        ([2], [1, 2], 1e5, 3, False),
+        ([1], [2], 1e5, 3, False),
         ([], [1, 2, 3], 1e5, 2, True),
-        ([1, 2, 3, 4], [], None, 3, True),
+        ([1, 2, 3, 4], [1, 2, 3, 4], None, 3, True),
     ],
 )
 def test_a_partial_pass_that_may_have_stalled_is_timed_again(
