@@ -12,7 +12,7 @@ from tuner.estimate.memory.verl import VerlMemoryModel
 from tuner.estimate.time.model import TimeModel
 from tuner.estimate.time.rates import rates_of
 from tuner.records import Hardware, Knobs, Value
-from tuner.space.knobs import KNOBS
+from tuner.space.knobs import KEYS, KNOBS
 from tuner.space.parameters import Parameters
 from tuner.space.space import Inputs, Space
 
@@ -60,6 +60,9 @@ class Priors:
         self.keys = {
             phase: [k for k in space.values if phase in space.phases_of(k)] for phase in space.phases
         }
+        dynamic = KEYS[Phase.UPDATE_ACTOR, "dynamic"]  # verl batches the old log-probs by this key too
+        if self.verl and dynamic in space.values and Phase.OLD_LOG_PROB in self.keys:
+            self.keys[Phase.OLD_LOG_PROB].append(dynamic)
         self.config = self._per_config(space.config)
         self.problems = self._per_config(space.problems)
         self.host_need_gib = self._per_config(lambda knobs: self.memory.host_gib(self.config(knobs)))

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from tests.support.simulated_pool import stored_space
+from tests.support.simulated_pool import make_space, stored_space
 from tests.support.stored_studies import PUBLISHED, studies_in
 from trainer.config.rehearsal import Lengths
 from tuner.records import LENGTHS_FILE, load_study
@@ -40,3 +40,12 @@ def test_an_estimate_does_not_depend_on_which_configs_were_estimated_before():
     own = priors.space.own
     priors.estimate("update_actor", own | {KEYS["gen", "enforce_eager"]: True})
     assert priors.estimate("update_actor", own) == fresh.estimate("update_actor", own)
+
+
+def test_verls_memory_for_the_old_log_probs_follows_the_batching_of_the_update():
+    space = make_space("script-qwen2-7b", space="verl")  # the job has fixed sizes, and the space does not
+    hardware = load_study(PUBLISHED / "ppo-7b-40g").hardware
+    priors = Priors(space, Lengths.typical(space.job), hardware)
+    knobs = space.start | {KEYS["old_log_prob", "limit"]: 131072}
+    excess = priors.verl.required_gib(space.config(knobs), "old_log_prob") - hardware.usable_gib
+    assert priors.estimate("old_log_prob", knobs).verl_excess_gib == pytest.approx(max(0, excess))
