@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainer.config.rehearsal import Lengths, Rehearsal
@@ -20,6 +21,14 @@ from trainer.runtime.rank import Rank
 from trainer.runtime.sources import step_sources
 from trainer.runtime.startup import join
 from trainer.step import Step
+
+
+class CallCounter(TorchDispatchMode):
+    calls = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        self.calls += 1
+        return function(*arguments, **(options or {}))
 
 
 def counts_of_generation(rank, step):
@@ -47,12 +56,18 @@ def counts_of_phase(step, phase):
     with (
         mock.patch.object(Pass, "_forward", autospec=True, side_effect=Pass._forward) as forward,
         FlopCounterMode(display=False) as counter,
+        CallCounter() as dispatched,
     ):
         traffic = step.run_phase(phase).communication.traffic
     sent = Counter()
     for each in traffic:
         sent[each.collective.kind] += each.sent_bytes
-    return {"flop": counter.get_total_flops(), "micro_batches": forward.call_count, "sent": +sent}
+    counts = {
+        "flop": counter.get_total_flops(),
+        "micro_batches": forward.call_count,
+        "calls": dispatched.calls,
+    }
+    return counts | {"sent": +sent}
 
 
 def main(events):

@@ -12,7 +12,7 @@ from trainer.pretrained.adapter import AdapterSize
 from trainer.specs.phases import UPDATES, Phase
 from tuner.estimate.memory.layout import FP32, Layout
 from tuner.estimate.time.communication import Cover, communication_time
-from tuner.estimate.time.rates import FORWARD_OPERATION, KERNEL, UPDATE_OPERATION, Rates
+from tuner.estimate.time.rates import KERNEL, PYTHON_CALL, Rates
 from tuner.estimate.time.tokens import PassSize
 from tuner.estimate.time.work import PhaseTime, Work
 
@@ -24,6 +24,8 @@ SHARDING_OPERATIONS = 3 * 9
 ADAPTER_OPERATIONS = 3
 #: For a chunk of logits: the product, the softmax, the gather and the entropy.
 CHUNK_OPERATIONS = 4
+#: The calls of PyTorch that the trainer makes for each of those, with the views and hooks around it.
+CALLS_PER_OPERATION = 5
 #: Numbers in fp32 that AdamW reads and writes for each weight, with the gradient's norm.
 OPTIMIZER_ACCESSES = 8
 #: How many more times unfused kernels read and write the same activations, in fp32 and op by op.
@@ -125,7 +127,7 @@ class PassWork:
     @cached_property
     def _host_seconds(self) -> float:
         """How long the host takes to start all the pass's operations."""
-        return self._operations * (UPDATE_OPERATION if self._updates else FORWARD_OPERATION)
+        return self._operations * CALLS_PER_OPERATION * PYTHON_CALL
 
     @cached_property
     def _gathers(self) -> dict[Direction, float]:

@@ -16,9 +16,6 @@ ASSUMED_GPU = "H100"
 PYTHON_CALL = 1e-5  # one operation of PyTorch, on the host
 KERNEL = 1e-6  # the gap between two kernels on the device
 COLLECTIVE = 1e-5  # the latency of one collective
-#: The host's seconds for each operation that is counted in a pass. They include the modules, FSDP2's hooks
-#: and autograd around it, and are fitted to the small micro-batches in reports/published/replay.json.
-FORWARD_OPERATION, UPDATE_OPERATION = 4e-5, 6e-5
 
 #: GB/s of the GPU's memory, then in each direction to the host and to a GPU of the same node.
 #: The first entry whose words are all in the name wins.

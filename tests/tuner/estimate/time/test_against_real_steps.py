@@ -16,7 +16,7 @@ from trainer.config.schema import Config
 from trainer.pretrained.checks import checked_shapes
 from tuner.estimate.time.generation import Replayer
 from tuner.estimate.time.model import TimeModel
-from tuner.estimate.time.rates import rates_of
+from tuner.estimate.time.rates import PYTHON_CALL, rates_of
 from tuner.estimate.time.scheduler import SchedulerLimits
 
 pytestmark = pytest.mark.slow
@@ -76,9 +76,13 @@ def steps(tmp_path_factory):
     return run_jobs(tmp_path_factory.mktemp("steps"), LAYOUTS)
 
 
-def work_of(config, phase):
+def time_of(config, phase):
     model = TimeModel(checked_shapes(config), Lengths.typical(config), rates_of("cpu", None), 8.0)
-    return model.phase(config, phase).work
+    return model.phase(config, phase)
+
+
+def work_of(config, phase):
+    return time_of(config, phase).work
 
 
 def schedule_of(config, cache_tokens=None):
@@ -93,6 +97,14 @@ def test_a_pass_has_the_counted_micro_batches_and_products(steps, layout, phase)
     assert work.micro_batches == pytest.approx(found[phase]["micro_batches"], abs=1)
     # torch does not count attention on a CPU, and rank 0 is not quite the average rank.
     assert work.flop == pytest.approx(found[phase]["flop"], rel=0.15)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("phase", PASSES)
+def test_a_pass_makes_about_the_counted_calls_of_pytorch(steps, layout, phase):
+    config, found = steps[layout]
+    counted = time_of(config, phase).parts["overhead"] / PYTHON_CALL  # a CPU hides none of them
+    assert 0.5 < found[phase]["calls"] / counted < 2.5
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

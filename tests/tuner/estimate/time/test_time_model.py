@@ -93,7 +93,7 @@ def test_the_estimate_follows_passes_whose_micro_batches_are_too_small_to_keep_t
         if (result := table.results[cell(space, phase, space.own | setting)])
     ]
     assert len(ratios) > 40
-    assert (round(min(ratios), 1), round(max(ratios), 1)) == (1.1, 2.1)
+    assert (round(min(ratios), 1), round(max(ratios), 1)) == (1.0, 2.3)
 
 
 def test_each_phase_names_what_limits_it(on_pcie):
