@@ -1,6 +1,7 @@
 """What the search does when configs pass their trials and fail the worst-case check."""
 
 import math
+from collections import Counter
 
 import pytest
 
@@ -40,7 +41,9 @@ def run_with_one_safe(folder, knobs, phase, trials, status="oom"):
 def test_checks_that_keep_failing_back_off_to_what_is_safe(tmp_path):
     study, _ = run(tmp_path, {"update_critic": 60, "update_actor": 60}, job="ppo-7b")
     assert study.result.verdict == "faster"
-    assert 2 < len(study.checks) <= 5
+    failures = Counter(check.failed_phase for check in study.checks[:-1])
+    assert set(failures) == {"update_critic", "update_actor"}
+    assert max(failures.values()) <= 3  # the third retreat is of 18%, which is enough for either phase
 
 
 def test_backing_off_does_not_call_the_users_settings_unsafe(tmp_path):
