@@ -93,6 +93,12 @@ def test_no_phase_is_measured_twice_and_only_the_check_or_another_engine_restart
     assert pool.starts == 2 + switches <= 4  # one other engine may be worth a trial
 
 
+def test_trials_that_keep_the_engine_reuse_its_generation(tmp_path):
+    study, pool = run(tmp_path, space=f"knobs: {{{SHARE}: [0.5, 1]}}\n")
+    assert ["gen" in trial.reused for trial in study.trials] == [False, True]
+    assert ["gen" in request.phases for request in of_kind(pool, "trial")] == [True, False]
+
+
 def test_the_baseline_is_first_and_has_the_whole_gpu(default):
     _, study, pool = default
     assert (pool.requests[0].config, pool.requests[0].headroom_gib) == (study.job, 0)
