@@ -62,12 +62,12 @@ def counts_of_phase(step, phase):
     sent = Counter()
     for each in traffic:
         sent[each.collective.kind] += each.sent_bytes
-    counts = {
+    return {
         "flop": counter.get_total_flops(),
         "micro_batches": forward.call_count,
         "calls": dispatched.calls,
+        "sent": +sent,
     }
-    return counts | {"sent": +sent}
 
 
 def main(events):

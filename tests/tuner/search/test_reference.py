@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.reference import SPEED_UP, Reference, ReferenceRun, column
+from benchmarks.sweep import sweep
 from tests.support.simulated_pool import SimulatedPool, make_space, search
 from tuner.estimate.time.results import CommunicationTime
 from tuner.records import load_study
@@ -60,3 +61,22 @@ def test_a_rehearsal_is_compared_without_what_emulation_only_projects(folder):
     cells = dict(column(study, Reference(rehearsal=[rehearsed])))
     assert cells["Predicted step against rehearsed"].endswith("+2.0%")
     assert cells["Modelled generation against rehearsed"].endswith("-3.0%")
+
+
+def test_a_sweep_times_each_change_after_the_winner_as_the_search_would(folder):
+    pool, study = SimulatedPool(SPACE, card_gib=40), load_study(folder)
+    too_large = "actor.use_dynamic_bsz=true actor.ppo_max_token_len_per_gpu=200000"
+    *_, winner, changed = sweep(folder, [["update_actor", too_large]], pool)
+    assert float(winner.split("|")[3]) == pytest.approx(
+        study.best_trial.phases["update_actor"].seconds, rel=0.05
+    )
+    assert changed == f"| `update_actor` | `{too_large}` | out of memory |  |"
+    assert [request.headroom_gib for request in pool.requests] == [study.hardware.headroom_gib] * 2
+    assert {request.rehearsal.lengths.tokens for request in pool.requests} == {study.method.tokens}
+
+
+def test_a_mistake_in_a_sweeps_later_argument_costs_no_trial(folder):
+    pool = SimulatedPool(SPACE, card_gib=40)
+    with pytest.raises(SystemExit, match="The job has no phase generation"):
+        list(sweep(folder, [["update_actor"], ["generation"]], pool))
+    assert not pool.requests
