@@ -69,7 +69,7 @@ actor_rollout_ref:
         depends_on_micro_batch: false
     entropy_checkpointing: false
     entropy_from_logits_with_chunking: false
-    entropy_from_logits_chunk_size: 8192
+    entropy_from_logits_chunk_size: 2048
     optim:
       lr: 1.0e-06
       betas:
@@ -96,7 +96,7 @@ actor_rollout_ref:
   rollout:
     log_prob_micro_batch_size_per_gpu: null
     log_prob_use_dynamic_bsz: true
-    log_prob_max_token_len_per_gpu: 131072
+    log_prob_max_token_len_per_gpu: 24000
     do_sample: true
     temperature: 1.0
     top_k: -1
@@ -108,7 +108,7 @@ actor_rollout_ref:
     gpu_memory_utilization: 0.5
     max_num_batched_tokens: 8192
     max_num_seqs: 256
-    decode_burst: 64
+    decode_burst: 32
     enforce_eager: false
     enable_prefix_caching: true
     tensor_model_parallel_size: 2

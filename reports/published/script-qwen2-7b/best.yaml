@@ -91,7 +91,7 @@ actor_rollout_ref:
       reshard_after_forward: true
       fsdp_size: -1
       forward_prefetch: false
-      backward_prefetch: true
+      backward_prefetch: false
       use_no_sync_for_gradient_accumulation: false
   rollout:
     log_prob_micro_batch_size_per_gpu: 16
@@ -106,9 +106,9 @@ actor_rollout_ref:
     seed: 42
     ignore_eos: false
     gpu_memory_utilization: 0.35
-    max_num_batched_tokens: 8192
+    max_num_batched_tokens: 16384
     max_num_seqs: 768
-    decode_burst: 16
+    decode_burst: 32
     enforce_eager: false
     enable_prefix_caching: true
     tensor_model_parallel_size: 1
