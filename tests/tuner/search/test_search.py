@@ -598,12 +598,16 @@ def test_a_change_of_tensor_parallelism_is_priced_with_the_sequences_that_suit_i
     folder = PUBLISHED / "grpo-8b-long"
     study = load_study(folder)
     priors = Priors(stored_space(study), load_lengths(folder, study), study.hardware)
-    optimizer, chosen = Optimizer(Models(priors, study.trials, [])), study.result.knobs
     parallel, sequences = KEYS["gen", "tensor_model_parallel_size"], KEYS["gen", "max_num_seqs"]
+    chosen = study.result.knobs
+    no_wider = [trial for trial in study.trials if trial.knobs[parallel] <= chosen[parallel]]
+    optimizer = Optimizer(Models(priors, no_wider, []))
     wider = chosen | {parallel: 2 * chosen[parallel]}
     both = wider | {sequences: 2 * chosen[sequences]}
     assert optimizer.score(both) < optimizer.score(chosen) < optimizer.score(wider)
     assert optimizer.best(chosen)[parallel] == both[parallel]
+    # The study also timed the wider engine, which was slower than its estimate.
+    assert Optimizer(Models(priors, study.trials, [])).best(chosen)[parallel] == chosen[parallel]
 
 
 def test_a_resumed_search_shows_its_best_trial_from_the_start(tmp_path, monkeypatch):
