@@ -15,6 +15,7 @@ from trainer.errors import InputError
 from trainer.specs.phases import BATCHING_KEYS, PHASE_ROLE, UPDATES, Phase
 from tuner.estimate.advice import cheapest_fix
 from tuner.estimate.memory.verl import VerlMemoryModel, with_all_passes
+from tuner.records import Knobs
 from tuner.space.declaration import LESS, MORE, Knob
 from tuner.space.definition import Definition
 from tuner.space.knobs import KEYS, KNOBS
@@ -77,18 +78,23 @@ def _undo_savings(job: Config, tuned: Config, phase: str, job_fits: bool) -> tup
     saving = [knob.key for knob in _moved(job, tuned, phase, LESS) if knob.kind in _ACTIVATION_SAVINGS]
     if not lost or not (saving or micro_batch_tokens(tuned, phase) < micro_batch_tokens(job, phase)):
         return tuned, []
-    keys = [*_changed_batching(job, tuned, phase), *saving]
-    trade = f"{_values(tuned, keys)} made room for {assignments(lost)}, which verl cannot use"
+    earlier = _earlier_batching(job, tuned, phase) | {key: job.value(key) for key in saving}
+    given_up = {key: tuned.value(key) for key in earlier}
+    trade = f"{assignments(given_up)} made room for {assignments(lost)}, which verl cannot use"
     if not job_fits:
         return tuned, [f"Kept: {trade}, but the job's own settings did not fit."]
     if exported := {key: value for key, value in larger.items() if key not in lost}:
         return tuned, [f"Kept: {trade}, but also for {assignments(exported)}."]
-    restored = tuned.with_values({key: job.value(key) for key in keys})
-    return restored, [f"Undone: {trade}. Back to the job's {_values(job, keys)}."]
+    return tuned.with_values(earlier), [f"Undone: {trade}. Back to the job's level: {assignments(earlier)}."]
 
 
-def _changed_batching(job: Config, tuned: Config, phase: str) -> list[str]:
-    return [key for key in BATCHING_KEYS[phase] if job.value(key) != tuned.value(key)]
+def _earlier_batching(job: Config, tuned: Config, phase: str) -> Knobs:
+    """The values that give the pass's micro-batch as many tokens as the job's had."""
+    dynamic, limit, _ = BATCHING_KEYS[phase]
+    earlier = {key: job.value(key) for key in BATCHING_KEYS[phase]}
+    if tuned.value(dynamic):  # batching by tokens saves time and not memory, so it was no part of the trade
+        earlier = {limit: micro_batch_tokens(job, phase)}
+    return {key: value for key, value in earlier.items() if value != tuned.value(key)}
 
 
 def _moved(job: Config, tuned: Config, phase: str, direction: int) -> Iterator[Knob]:
@@ -102,7 +108,3 @@ def _moved(job: Config, tuned: Config, phase: str, direction: int) -> Iterator[K
         moved = (after - before) * knob.memory.direction * direction > 0
         if moved and (knob.kind != "share" or tuned.value(KEYS[phase, "checkpointing"])):
             yield knob
-
-
-def _values(config: Config, keys: list[str]) -> str:
-    return assignments({key: config.value(key) for key in keys})

@@ -65,6 +65,14 @@ def test_other_tuned_batching_stays(arguments, knobs):
     assert undone(arguments, knobs) == (set(), "")
 
 
+def test_batching_by_tokens_stays_and_gets_as_many_tokens_as_the_jobs_fixed_size_had():
+    job = own_job(f"{ACTOR}.ppo_micro_batch_size_per_gpu=16", f"{ACTOR}.use_dynamic_bsz=false", gpus=8).config
+    tuned = job.with_values({f"{ACTOR}.use_dynamic_bsz": True, LIMIT: 4096, SHARE: 0.5})
+    config, notes = undo_coupled(job, tuned, job_fits=True)
+    assert config == tuned.with_values({LIMIT: 16 * job.max_sequence_length})
+    assert len(notes) == 1 and "use_dynamic_bsz" not in notes[0]
+
+
 def test_a_limit_stays_down_if_the_job_did_not_fit():
     keys, notes = undone((), {LIMIT: 8192, SHARE: 0.5}, job_fits=False)
     assert not keys and "did not fit" in notes
