@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from tuner.records import ChangeReason, Knobs, Skipped, Stop, UntriedKnob
-from tuner.search.optimizer import LEAST_GAIN
+from tuner.search.optimizer import LEAST_GAIN, Optimizer
 from tuner.search.selection import Selection
 from tuner.space.knobs import KNOBS
 
@@ -15,10 +15,13 @@ def reason_for(selection: Selection, best: Knobs, key: str) -> ChangeReason:
     if models.priors.problems(undone) or models.seconds(undone) == math.inf:
         return ChangeReason(required=True)
     needs = models.needs(best)
+    saved_gib = max(gib - needs[phase] for phase, gib in models.needs(undone).items())
+    # An untried config gets a safety margin, which says nothing about a knob that saves no memory.
+    judge = selection.optimizer if saved_gib > 0 else Optimizer(models, caution=0)
     return ChangeReason(
-        required=not selection.optimizer.fits(undone) and selection.optimizer.fits(best),
+        required=not judge.fits(undone) and judge.fits(best),
         saved_seconds=models.seconds(undone) - models.seconds(best),
-        saved_gib=max(gib - needs[phase] for phase, gib in models.needs(undone).items()),
+        saved_gib=saved_gib,
     )
 
 
