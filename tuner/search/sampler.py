@@ -36,8 +36,8 @@ BENEFIT_OF_DOUBT = 1.25
 class PhaseSampler(BaseSampler):
     """Proposes a setting for every phase of a step at once, from models of each phase's time and memory.
 
-    It keeps no state. Each proposal fits the models to the study's trials that have a ``status`` attribute,
-    from their attributes ``phases``, ``failed_phase`` and ``checks``, and depends only on those and the seed.
+    It keeps no state. Each proposal fits the models to the study's trials that have the attributes ``status``
+    and ``phases``. It depends only on those, on their ``failed_phase`` and ``checks``, and on the seed.
     """
 
     def __init__(self, priors: Priors, seed: int = 0) -> None:
@@ -63,7 +63,7 @@ class PhaseSampler(BaseSampler):
         trials: list[TrialRecord] = []
         checks: list[CheckRecord] = []
         for stored in study.get_trials(deepcopy=False):
-            if "status" in (fields := stored.user_attrs):
+            if {"status", "phases"} <= (fields := stored.user_attrs).keys():
                 checks += [
                     CheckRecord(**check | {"trial": len(trials)}) for check in fields.get("checks", ())
                 ]

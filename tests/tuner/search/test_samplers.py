@@ -143,6 +143,14 @@ def test_users_can_drive_the_phase_sampler_themselves_and_it_keeps_no_state(tmp_
     assert again.ask(sampler.distributions).params == mine.trials[2].params
 
 
+def test_the_phase_sampler_passes_over_trials_without_phases_as_the_first_release_stored_them(tmp_path):
+    space = run(tmp_path, "phase", trials=1)[2]
+    sampler = PhaseSampler.from_folder(tmp_path)
+    mine = optuna.create_study(direction="maximize", sampler=sampler)
+    mine.add_trial(optuna.trial.create_trial(value=900.0, user_attrs={"status": "ok", "step_seconds": 20.0}))
+    assert sampler.knobs(mine.ask(sampler.distributions).params) == space.own
+
+
 def test_a_few_trials_that_changed_many_knobs_at_once_give_no_importances():
     study = load_study(PUBLISHED / "grpo-8b-long")
     assert len(study.trials) > 3 and importances(study, Parameters(stored_space(study))) == {}
