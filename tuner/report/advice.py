@@ -245,8 +245,8 @@ def larger_batch(forecast: Forecast) -> Iterator[NextStep]:
         "double-batch",
         "Double the batch",
         f"With twice the responses, a step would go from {number(step)} to only "
-        f"{number(2 * step / (1 + gain), 's')}. The largest saving is in {most}, which would go from "
-        f"{number(forecast.seconds(most))} to {number(then[most], 's')}.",
+        f"{number(2 * step / (1 + gain), 's')}. The largest saving is in {most}, which would take "
+        f"{number(then[most], 's')} where two steps now take {number(2 * forecast.seconds(most), 's')}.",
         gain,
         overrides,
         changes_training="the same data then gives half as many optimizer steps",
