@@ -265,8 +265,9 @@ def test_a_study_for_verl_gets_only_steps_that_verl_obeys(rule, kept, monkeypatc
 def test_a_larger_batch_is_explained_by_the_phase_that_gives_its_gain(slow, named):
     study, lengths = slowed(study_of(GRPO), "update_weights", seconds=slow)
     [step] = advice.larger_batch(Forecast(study, study.result.best, lengths))
-    now, then, phase_now, phase_then = map(float, re.findall(r"\d+\.?\d*", step.why))
+    now, then, phase_then, phase_twice = map(float, re.findall(r"\d+\.?\d*", step.why))
+    phase_now = phase_twice / 2
     assert f"saving is in {named}," in step.why
     assert 2 * now / then - 1 == pytest.approx(step.gain, abs=0.02)
-    assert phase_now == pytest.approx(study.result.best.phases[named].seconds, abs=0.05)
+    assert phase_now == pytest.approx(study.result.best.phases[named].seconds, rel=0.005)
     assert phase_now <= phase_then < 1.5 * phase_now
