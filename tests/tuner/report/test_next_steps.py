@@ -19,6 +19,7 @@ from tuner.records import LENGTHS_FILE, UntriedKnob, load_study
 from tuner.report import advice, next_steps
 from tuner.report.forecast import Forecast
 from tuner.report.page import render
+from tuner.report.words import number
 from tuner.storage.describe import job_source
 from tuner.storage.files import save_study
 
@@ -265,9 +266,9 @@ def test_a_study_for_verl_gets_only_steps_that_verl_obeys(rule, kept, monkeypatc
 def test_a_larger_batch_is_explained_by_the_phase_that_gives_its_gain(slow, named):
     study, lengths = slowed(study_of(GRPO), "update_weights", seconds=slow)
     [step] = advice.larger_batch(Forecast(study, study.result.best, lengths))
-    now, then, phase_then, phase_twice = map(float, re.findall(r"\d+\.?\d*", step.why))
-    phase_now = phase_twice / 2
+    now, then, phase_then, _ = map(float, re.findall(r"\d+\.?\d*", step.why))
+    phase_now = study.result.best.phases[named].seconds
     assert f"saving is in {named}," in step.why
     assert 2 * now / then - 1 == pytest.approx(step.gain, abs=0.02)
-    assert phase_now == pytest.approx(study.result.best.phases[named].seconds, rel=0.005)
+    assert f"two steps now take {number(2 * phase_now, 's')}." in step.why
     assert phase_now <= phase_then < 1.5 * phase_now

@@ -1,7 +1,7 @@
 from tests.support.simulated_pool import stored_space
 from tests.support.stored_studies import PUBLISHED
-from trainer.config.rehearsal import Lengths
-from tuner.records import LENGTHS_FILE, load_study
+from tuner.records import load_study
+from tuner.report.forecast import load_lengths
 from tuner.search.explanation import reason_for
 from tuner.search.models import Models
 from tuner.search.priors import Priors
@@ -11,7 +11,8 @@ from tuner.space.knobs import KEYS
 
 def test_in_a_winner_that_barely_fits_only_a_change_that_saves_memory_is_required():
     folder = PUBLISHED / "script-qwen2-7b"
-    study, lengths = load_study(folder), Lengths.model_validate_json((folder / LENGTHS_FILE).read_bytes())
+    study = load_study(folder)
+    lengths = load_lengths(folder, study)
     selection = Selection(Models(Priors(stored_space(study), lengths, study.hardware), study.trials, []))
     reasons = {key: reason_for(selection, study.result.knobs, key) for key in study.result.reasons}
     assert reasons[KEYS["actor", "optimizer_offload"]].saved_gib == 0
